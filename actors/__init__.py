@@ -1,0 +1,1 @@
+"""The actors that processes share, and their supervisor."""

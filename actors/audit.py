@@ -1,0 +1,126 @@
+"""The record of calls and denials: the audit file, the latest few, and their figures."""
+
+import os
+import time
+from bisect import bisect_left
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import structlog
+
+from trunkline.actors.base import Actor
+from trunkline.core.metrics import Sample
+
+log = structlog.get_logger()
+
+FILE_SIZE, OLD_FILES = 64 * 2**20, 4
+BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+MAX_SERVER_LABELS = 200
+
+
+class Line(msgspec.Struct, omit_defaults=True, gc=False):
+    """One line of the audit file."""
+
+    request_id: str
+    who: str  # The identity; empty for an anonymous caller.
+    address: str  # Where it came from: an IP address, or an MQTT client id.
+    method: str
+    server: str
+    name: str  # The tool, prompt, resource or topic.
+    device: str
+    # ok, tool_error, error, cancelled, denied, not_sent or unknown.
+    outcome: str
+    ms: float = 0.0
+    reason: str = ""
+    arguments: msgspec.Raw | None = None  # Only with `audit_arguments`.
+    time: float = 0.0
+
+
+class Audit(Actor):
+    """Writes with msgspec, once a turn: structlog would cost as much as the call itself."""
+
+    def open(self) -> None:
+        self._path = self.process.home.logs / f"audit-{self.process.name}.log"
+        self._fd: int | None = None
+        self._size = self._lost = 0
+        self._encode = msgspec.json.Encoder().encode_lines
+        self._pending: list[Line] = []
+        self._recent: deque[Line] = deque(maxlen=200)
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._servers = {""}
+        self._buckets = [0] * (len(BUCKETS) + 1)
+        self._seconds = 0.0
+        self.process.answer(self.scope, "calls", lambda: list(self._recent))
+        self.scope.on_close(self._close_file)
+        self.scope.on_close(self._flush)
+
+    def record(self, line: Line) -> None:
+        if not self._pending:
+            self.scope.soon(self._flush)
+        self._pending.append(line)
+
+    def status(self) -> dict[str, Any]:
+        return {"audit_lines_lost": self._lost} if self._lost else {}
+
+    def metrics(self) -> Iterator[Sample]:
+        for (server, outcome), count in self._counts.items():
+            yield Sample("calls_total", count, {"server": server, "outcome": outcome})
+        total = 0
+        for bound, count in zip((*BUCKETS, "+Inf"), self._buckets, strict=True):
+            total += count
+            yield Sample("call_seconds_bucket", total, {"le": str(bound)})
+        yield Sample("call_seconds_count", total)
+        yield Sample("call_seconds_sum", self._seconds)
+        yield Sample("audit_lines_lost_total", self._lost)
+
+    def _flush(self) -> None:
+        lines, self._pending = self._pending, []
+        now = round(time.time(), 3)
+        for line in lines:
+            line.time = now
+            server = line.server
+            if server not in self._servers:
+                if line.outcome == "denied" or len(self._servers) >= MAX_SERVER_LABELS:
+                    server = ""  # A caller's invention must not become a label.
+                self._servers.add(server)
+            self._counts[server, line.outcome] += 1
+            if line.ms:
+                seconds = line.ms / 1000
+                self._buckets[bisect_left(BUCKETS, seconds)] += 1
+                self._seconds += seconds
+        if lines and self.process.settings.audit:
+            self._write(self._encode(lines), len(lines))
+            if self.process.settings.audit_arguments:
+                for line in lines:
+                    line.arguments = None
+        self._recent.extend(lines)
+
+    def _write(self, data: bytes, count: int) -> None:
+        try:
+            if self._fd is None:
+                self._fd = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+                self._size = os.fstat(self._fd).st_size
+            if os.write(self._fd, data) < len(data):
+                os.ftruncate(self._fd, self._size)  # Leave no half line.
+                raise OSError("the disk is full")
+            self._size += len(data)
+            if self._size > FILE_SIZE:
+                self._rotate()
+        except OSError as error:
+            if not self._lost:
+                log.error("audit lines are being lost", file=str(self._path), cause=str(error))
+            self._lost += count
+
+    def _rotate(self) -> None:
+        self._close_file()
+        names = [str(self._path)] + [f"{self._path}.{n}" for n in range(1, OLD_FILES + 1)]
+        for number in reversed(range(OLD_FILES)):
+            if os.path.exists(names[number]):
+                os.replace(names[number], names[number + 1])
+
+    def _close_file(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None

@@ -1,0 +1,49 @@
+"""A process's own copy of the catalogue, kept current from the registry."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trunkline.actors.base import Actor
+from trunkline.core import wire
+from trunkline.core.catalogue import Catalogue
+from trunkline.net.scope import Scope
+
+
+class Directory(Actor):
+    """While the registry is away the copy stays as it was, so calls go on."""
+
+    def open(self) -> None:
+        self.catalogue = Catalogue(self.process.settings)
+        self.loaded = False  # Whether every process of this node has been heard from.
+        self._names: list[str] | None = None
+        self._listeners: list[tuple[Scope, Callable[[], object]]] = []
+        self._changed = False
+        self._link = self.process.link(self.scope, "registry", self._on_message, self._on_state)
+
+    def on_change(self, scope: Scope, callback: Callable[[], object]) -> None:
+        """Call back, once a turn at most, when the catalogue has changed."""
+        self._listeners.append((scope, callback))
+        scope.on_close(lambda: self._listeners.remove((scope, callback)))
+
+    def status(self) -> dict[str, Any]:
+        return {} if self._link.up else {"problem": "waiting for the registry"}
+
+    def _on_state(self, up: bool) -> None:
+        if up:
+            self._link.send(wire.Follow())
+
+    def _on_message(self, message: wire.Message) -> None:
+        if isinstance(message, wire.Update):
+            self.catalogue.apply(message)
+        elif isinstance(message, wire.Sources):
+            self._names = message.names
+            self.catalogue.keep_only(message.names)
+        if not self._changed:
+            self._changed = True
+            self.scope.soon(self._announce)
+
+    def _announce(self) -> None:
+        self._changed = False
+        self.loaded |= self._names is not None and self.catalogue.knows(self._names)
+        for scope, callback in list(self._listeners):
+            scope.run(callback)

@@ -1,0 +1,23 @@
+"""Turns this interpreter into one of the mesh's processes. Import it before anything else."""
+
+from gevent import monkey
+
+monkey.patch_all()
+
+import gc  # noqa: E402
+import importlib  # noqa: E402
+from collections.abc import Callable  # noqa: E402
+
+from trunkline import log  # noqa: E402
+from trunkline.actors.process import Process  # noqa: E402
+from trunkline.core.settings import Settings  # noqa: E402
+
+
+def serve(name: str, load: Callable[[], Settings]) -> int:
+    """Run the process `name` until it is stopped. Returns the exit status; raises SettingError."""
+    process = Process(name, load)
+    log.configure(name, process.settings.log_level)
+    tree = importlib.import_module(f"trunkline.services.{name.partition('-')[0]}").tree(process)
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 100)
+    return process.run(tree)

@@ -1,0 +1,70 @@
+"""What processes publish through the registry: the rows of the catalogue."""
+
+import hashlib
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from trunkline.core.roles import Role
+
+
+class _Entry(Struct, frozen=True, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Listing(_Entry, frozen=True):
+    """What one server offers, as JSON. Identical servers share one, by its digest."""
+
+    hello: bytes = b"{}"  # serverInfo, capabilities and instructions.
+    tools: bytes = b"[]"  # Already checked and repaired.
+    prompts: bytes = b"[]"
+    resources: bytes = b"[]"
+    templates: bytes = b"[]"
+    notes: tuple[str, ...] = ()  # Which tools were repaired or withheld, and why.
+
+    def digest(self) -> str:
+        return hashlib.blake2b(msgspec.msgpack.encode(self), digest_size=12).hexdigest()
+
+
+class Server(_Entry, frozen=True):
+    """A hosted server. Its owner is the process that published it."""
+
+    name: str
+    kind: str  # stdio, http, grpc, internal or tools.
+    timeout: float
+    listing: str = ""  # Empty until the first handshake.
+    description: str = ""
+    alias: str | None = None
+    rbac: bytes = b""  # The JSON that its MQTT presence carries as `meta.rbac`.
+    wants_context: bool = False  # Whether calls bring the caller's headers and claims.
+
+
+class Device(_Entry, frozen=True):
+    """An MCP server on MQTT. Its owner is the connector."""
+
+    id: str
+    name: str
+    listing: str = ""  # Empty until its own tools are known.
+    description: str = ""
+    meta: bytes = b"{}"  # Presence metadata, less `tools` and `rbac`.
+    roles: tuple[Role, ...] = ()
+    announced: float = 0.0  # Unix time; the newest device's tools stand for its type.
+    # The registry keeps a device that has left as "offline" for `type_linger`.
+    state: Literal["online", "unreachable", "offline"] = "online"
+
+
+class Member(_Entry, frozen=True):
+    """The publishing process itself."""
+
+    address: str  # Where other nodes reach it; empty outside a cluster.
+
+
+class Node(_Entry, frozen=True):
+    """Another node of the cluster, as the connector heard of it."""
+
+    name: str
+    address: str  # Of its registry.
+
+
+Entry = Listing | Server | Device | Member | Node

@@ -1,0 +1,47 @@
+"""What one caller or device may do. The rules make a grant; gate and front ends enforce it."""
+
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from trunkline.core.roles import UNRESTRICTED, Role
+from trunkline.core.topics import matches
+
+
+class Subject(Struct, frozen=True, array_like=True):
+    """Who asks for a grant, as the rules' conditions see them."""
+
+    kind: Literal["http", "mcp-client", "mcp-server"]
+    fields: dict[str, Any]  # clientid, username, mcp_meta, claims and so on.
+
+
+class Grant(Struct, frozen=True, array_like=True, cache_hash=True):
+    """None means "not restricted"; an empty tuple allows nothing."""
+
+    refusal: str = ""  # If set, nothing is granted, and this says why.
+    server_name: str | None = None  # The name that a rule gave to an MQTT server.
+    filters: tuple[str, ...] | None = None  # Of server names.
+    roles: tuple[tuple[str, str], ...] | None = None  # Pairs of server name and role name.
+    targets: tuple[str, ...] | None = None  # Globs of device ids.
+
+    def reaches(self, server_name: str) -> bool:
+        """Whether the server name passes the filters."""
+        return not self.refusal and (
+            self.filters is None or any(matches(pattern, server_name) for pattern in self.filters)
+        )
+
+    def allows_target(self, device_id: str) -> bool:
+        return self.targets is None or any(fnmatchcase(device_id, glob) for glob in self.targets)
+
+    def role(self, server_name: str, defined: tuple[Role, ...]) -> Role | None:
+        """The caller's role among those that the server defines. None: it may not use it."""
+        if not self.reaches(server_name):
+            return None
+        if self.roles is None:
+            return UNRESTRICTED
+        wanted = next((role for name, role in self.roles if name == server_name), None)
+        return next((role for role in defined if role.name == wanted), None)
+
+
+EVERYTHING = Grant()

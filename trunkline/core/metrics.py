@@ -1,0 +1,11 @@
+"""The form in which actors report figures. The front end turns them into Prometheus text."""
+
+from typing import NamedTuple
+
+
+class Sample(NamedTuple):
+    """A name that ends in `_total` is a counter; in `_bucket`, `_sum` or `_count`, a histogram."""
+
+    name: str  # Without the `trunkline_` prefix.
+    value: float
+    labels: dict[str, str] | None = None  # Of a bounded set of values.

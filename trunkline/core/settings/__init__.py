@@ -1,0 +1,45 @@
+"""Every configuration key, with its type and default. Each module here is one area."""
+
+from dataclasses import dataclass
+
+from trunkline.core.settings.access import AccessSettings
+from trunkline.core.settings.fleet import FleetSettings
+from trunkline.core.settings.gate import GateSettings
+from trunkline.core.settings.http import HttpSettings
+from trunkline.core.settings.node import NodeSettings
+from trunkline.core.settings.upstreams import UpstreamSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(GateSettings, UpstreamSettings):
+    """The whole configuration."""
+
+    def check(self) -> None:
+        """Raise SettingError for a value, or a combination, that is unusable or unsafe."""
+        for area in (
+            NodeSettings,
+            HttpSettings,
+            AccessSettings,
+            GateSettings,
+            FleetSettings,
+            UpstreamSettings,
+        ):
+            area.check(self)
+
+    @property
+    def uses_mqtt(self) -> bool:
+        return self.mqtt_address is not None or self.broker_url is not None
+
+    @property
+    def embeds_broker(self) -> bool:
+        return self.mqtt_address is not None and self.broker_url is None
+
+    @property
+    def processes(self) -> list[str]:
+        """The names of this node's processes."""
+        names = [f"http-{number}" for number in range(self.http_workers)]
+        names += ["registry", "rules"]
+        names += ["connector"] * self.uses_mqtt
+        names += ["gate"] * (self.mqtt_address is not None)
+        names += ["broker"] * self.embeds_broker
+        return names + [f"upstream-{key}" for key in self.upstreams]

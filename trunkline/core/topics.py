@@ -1,0 +1,75 @@
+"""The topics and user properties of MCP over MQTT."""
+
+import re
+from enum import Enum
+from typing import NamedTuple
+
+PREFIX = "$mcp-"
+OWN_ID_PREFIX = "_tl"  # Starts every MQTT id of Trunkline's. Short, as ESP32 boards cut topics.
+CLUSTER = "$mcp-trunkline/"  # The nodes' announcements. The gate lets nobody near them.
+
+COMPONENT_TYPE = "MCP-COMPONENT-TYPE"
+CLIENT_ID = "MCP-MQTT-CLIENT-ID"
+# The gate removes these two from what it receives, and sets them itself.
+VOUCHED_IDENTITY = "TRUNKLINE-IDENTITY"  # On `initialize`: see core/vouch.py.
+ANNOUNCED_AT = "TRUNKLINE-ANNOUNCED"  # On presence: Unix time.
+
+_ID = re.compile(r"[^/+#\x00-\x1f\x7f-\x9f]{1,256}")
+_NAME = re.compile(r"[^+#\x00-\x1f\x7f-\x9f]{1,512}")
+
+
+class Kind(Enum):
+    CONTROL = "server/{sid}/{name}"
+    RPC = "rpc/{cid}/{sid}/{name}"
+    SERVER_PRESENCE = "server/presence/{sid}/{name}"
+    SERVER_CAPABILITY = "server/capability/{sid}/{name}"
+    CLIENT_PRESENCE = "client/presence/{cid}"
+    CLIENT_CAPABILITY = "client/capability/{cid}"
+
+
+class Topic(NamedTuple):
+    kind: Kind
+    sid: str = ""
+    name: str = ""
+    cid: str = ""
+
+    def text(self, prefix: str = PREFIX) -> str:
+        return prefix + self.kind.value.format(sid=self.sid, name=self.name, cid=self.cid)
+
+
+def is_id(text: str) -> bool:
+    """Whether a client id can stand in a topic without making it ambiguous."""
+    return _ID.fullmatch(text) is not None and text not in ("presence", "capability")
+
+
+def is_server_name(text: str) -> bool:
+    return _NAME.fullmatch(text) is not None
+
+
+def parse(text: str, prefix: str = PREFIX) -> Topic | None:
+    """Read a topic name. None if it is not one of the protocol's."""
+    if not text.startswith(prefix):
+        return None
+    match text[len(prefix) :].split("/"):
+        case ["client", "presence" | "capability" as word, cid]:
+            return Topic(Kind[f"CLIENT_{word.upper()}"], cid=cid) if is_id(cid) else None
+        case ["server", "presence" | "capability" as word, sid, *name]:
+            topic = Topic(Kind[f"SERVER_{word.upper()}"], sid, "/".join(name))
+        case ["server", sid, *name]:
+            topic = Topic(Kind.CONTROL, sid, "/".join(name))
+        case ["rpc", cid, sid, *name] if is_id(cid):
+            topic = Topic(Kind.RPC, sid, "/".join(name), cid)
+        case _:
+            return None
+    return topic if is_id(topic.sid) and is_server_name(topic.name) else None
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether an MQTT filter matches a name, level by level."""
+    wanted, levels = pattern.split("/"), name.split("/")
+    if wanted[-1] == "#":
+        wanted.pop()
+        del levels[len(wanted) :]
+    return len(wanted) == len(levels) and all(
+        want in ("+", level) for want, level in zip(wanted, levels, strict=True)
+    )

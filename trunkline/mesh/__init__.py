@@ -1,0 +1,1 @@
+"""How the processes find and talk to each other, over ZeroMQ."""

@@ -1,0 +1,72 @@
+"""Entries that other processes follow: a snapshot first, then the changes."""
+
+from collections.abc import Iterable
+
+from trunkline.core import wire
+from trunkline.core.entries import Entry
+from trunkline.mesh.port import Peer, Port
+
+Changes = dict[str, Entry | None]
+
+
+class Feed:
+    """The entries of one or more sources, and those who follow them."""
+
+    def __init__(self, port: Port) -> None:
+        self.tables: dict[str, dict[str, Entry]] = {}
+        self.exported: set[str] = set()  # The sources that other nodes may follow.
+        self._scope = port.scope
+        self._followers: dict[Peer, bool] = {}
+        self._pending: dict[str, Changes] = {}
+        self._names: list[str] | None = None
+        port.on(port.scope, wire.Follow, self._follow)
+        port.on_gone(port.scope, lambda peer: self._followers.pop(peer, None))
+
+    def change(self, source: str, key: str, entry: Entry | None) -> None:
+        """Set or remove an entry of a started source. Followers hear at the end of the turn."""
+        table = self.tables[source]
+        if table.get(key) == entry:
+            return
+        if entry is None:
+            del table[key]
+        else:
+            table[key] = entry
+        if not self._pending:
+            self._scope.soon(self._flush)
+        self._pending.setdefault(source, {})[key] = entry
+
+    def start(self, source: str, entries: dict[str, Entry]) -> None:
+        """Add a source whole, in one step, so that followers never see it half filled."""
+        self.tables[source] = entries
+        self._tell(source, wire.Update(source, True, dict(entries)))
+
+    def keep_only(self, sources: Iterable[str]) -> None:
+        """Say which sources exist, even those not yet heard from."""
+        self._flush()
+        self._names = sorted(sources)
+        for source in self.tables.keys() - self._names:
+            del self.tables[source]
+        for peer, exports_only in self._followers.items():
+            self._tell_names(peer, exports_only)
+
+    def _follow(self, peer: Peer, follow: wire.Follow) -> None:
+        self._flush()
+        self._followers[peer] = follow.exports_only
+        for source, table in self.tables.items():
+            if not follow.exports_only or source in self.exported:
+                peer.send(wire.Update(source, True, dict(table)))
+        self._tell_names(peer, follow.exports_only)
+
+    def _tell_names(self, peer: Peer, exports_only: bool) -> None:
+        if self._names is not None:
+            peer.send(wire.Sources(sorted(self.exported) if exports_only else self._names))
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, {}
+        for source, changes in pending.items():
+            self._tell(source, wire.Update(source, False, changes))
+
+    def _tell(self, source: str, update: wire.Update) -> None:
+        for peer, exports_only in self._followers.items():
+            if not exports_only or source in self.exported:
+                peer.send(update)

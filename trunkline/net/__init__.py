@@ -1,0 +1,1 @@
+"""Non-blocking I/O on the gevent loop."""

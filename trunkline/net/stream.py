@@ -1,0 +1,139 @@
+"""A buffered byte stream on a socket or a pipe, driven by the loop and not by a greenlet."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+
+import structlog
+
+from trunkline.net.scope import READ, WRITE, Scope
+
+log = structlog.get_logger()
+
+READ_SIZE = 112 * 1024  # Under the size at which malloc turns to mmap.
+
+
+class Stream:
+    """Owns a descriptor. `on_close` gets the cause (empty for a clean end), exactly once.
+
+    An exception in `on_data` closes this stream and no other. Writing never blocks: the owner
+    bounds memory by looking at `backlog`, and is told through `on_drain` when it is gone.
+    """
+
+    __slots__ = (
+        "_ending",
+        "_queue",
+        "_reader",
+        "_scope",
+        "_writer",
+        "backlog",
+        "closed",
+        "fd",
+        "on_close",
+        "on_data",
+        "on_drain",
+    )
+
+    def __init__(
+        self,
+        scope: Scope,
+        fd: int,
+        on_data: Callable[[bytes], object] | None,
+        on_close: Callable[[str], object],
+    ) -> None:
+        os.set_blocking(fd, False)
+        self.fd, self._scope = fd, scope
+        self.on_data, self.on_close = on_data, on_close
+        self.on_drain: Callable[[], object] | None = None
+        self.backlog = 0
+        self.closed = self._ending = False
+        self._queue: deque[memoryview] | None = None
+        self._reader = scope.loop.io(fd, READ)
+        self._writer = scope.loop.io(fd, WRITE)
+        scope.on_close(self.close)
+        self.resume()
+
+    def pause(self) -> None:
+        """Stop reading."""
+        if not self.closed:
+            self._reader.stop()
+
+    def resume(self) -> None:
+        if self.on_data and not self.closed:
+            self._reader.start(self._readable)
+
+    def write(self, data: bytes) -> None:
+        """Send or queue. A failure is reported through `on_close`, on a later turn."""
+        if self.closed:
+            return
+        sent = 0
+        if self._queue is None:
+            try:
+                sent = os.write(self.fd, data)
+            except OSError:
+                sent = 0  # `_writable` tries again, and reports what is wrong.
+            if sent == len(data):
+                return
+            self._queue = deque()
+            self._writer.start(self._scope.run, self._writable)
+        self._queue.append(memoryview(data)[sent:])
+        self.backlog += len(data) - sent
+
+    def end(self) -> None:
+        """Close once everything is written."""
+        self._ending = True
+        if self._queue is None:
+            self.close()
+
+    def close(self, cause: str = "") -> None:
+        """Close now, dropping what is unwritten."""
+        if self.closed:
+            return
+        self.closed = True
+        self._scope.forget(self.close)
+        for watcher in self._reader, self._writer:
+            watcher.stop()
+            watcher.close()
+        os.close(self.fd)
+        self._queue, self.backlog = None, 0
+        self.on_data = self.on_drain = None
+        self.on_close(cause)
+
+    def _readable(self) -> None:
+        try:
+            data = os.read(self.fd, READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._scope.run(self.close, error.strerror)
+            return
+        if not data:
+            self._scope.run(self.close)
+            return
+        try:
+            self.on_data(data)  # type: ignore[misc]  # The watcher runs only if it is set.
+        except Exception:
+            log.exception("closing a connection after an internal error")
+            self._scope.run(self.close, "internal error")
+
+    def _writable(self) -> None:
+        queue = self._queue
+        while queue:
+            try:
+                sent = os.write(self.fd, queue[0])
+            except BlockingIOError:
+                return
+            except OSError as error:
+                self.close(error.strerror or "write failed")
+                return
+            self.backlog -= sent
+            if sent < len(queue[0]):
+                queue[0] = queue[0][sent:]
+                return
+            queue.popleft()
+        self._queue = None
+        self._writer.stop()
+        if self._ending:
+            self.close()
+        elif self.on_drain:
+            self.on_drain()
