@@ -1,0 +1,1 @@
+"""The `gate` process: an MQTT-aware reverse proxy in front of the broker."""

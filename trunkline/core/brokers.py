@@ -1,0 +1,62 @@
+"""The addresses of MQTT brokers and listeners, as URLs give them."""
+
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
+
+DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
+
+
+@dataclass(frozen=True)
+class BrokerAddress:
+    """Neither `str` nor `repr` shows the credentials."""
+
+    scheme: str
+    host: str
+    port: int
+    path: str = ""  # Of a WebSocket, with its query.
+    username: str | None = field(default=None, repr=False)
+    password: str | None = field(default=None, repr=False)
+
+    @property
+    def tls(self) -> bool:
+        return self.scheme in ("mqtts", "wss")
+
+    @property
+    def websocket(self) -> bool:
+        return self.scheme in ("ws", "wss")
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def __str__(self) -> str:
+        return f"{self.scheme}://{self.authority}{self.path.partition('?')[0]}"
+
+    def __repr__(self) -> str:
+        return f"BrokerAddress({self})"
+
+
+def parse(text: str) -> BrokerAddress:
+    """Read a URL. Raises ValueError, whose message never quotes it: it may hold a password."""
+    escape = "in a user name or password, write / ? # [ ] as %2F %3F %23 %5B %5D"
+    try:
+        url = urlsplit(text.strip())
+        port = url.port
+    except ValueError:
+        raise ValueError(f"the host or the port cannot be read; {escape}") from None
+    if url.scheme not in DEFAULT_PORTS:
+        raise ValueError("must start with mqtt://, mqtts://, ws:// or wss://")
+    if not url.hostname or port == 0:
+        raise ValueError("must name a host and a port above 0, as in mqtt://127.0.0.1:1883")
+    path = url.path + (f"?{url.query}" if url.query else "")
+    websocket = url.scheme.startswith("ws")
+    if url.fragment or "@" in url.path or (path.strip("/") and not websocket):
+        raise ValueError(f"only a WebSocket address has a path; {escape}")
+    return BrokerAddress(
+        url.scheme,
+        url.hostname,
+        port or DEFAULT_PORTS[url.scheme],
+        (path if url.path else f"/mqtt{path}") if websocket else "",
+        unquote(url.username) if url.username else None,
+        None if url.password is None else unquote(url.password),
+    )
