@@ -73,6 +73,7 @@ class Catalogue:
         self.devices: dict[str, dict[str, Device]] = {}  # By type, then by id.
         self.members: dict[str, Member] = {}  # By source.
         self.offers: dict[str, Offer] = {}  # By digest.
+        self.private: set[str] = set()  # The callers for whom some server has its own listing.
         self.version = 0  # Grows with every change.
         self._limit = settings.tool_name_length
         self._tables: dict[str, dict[str, Entry]] = {}
@@ -156,22 +157,32 @@ class Catalogue:
             elif digest not in self.offers:
                 self.offers[digest] = Offer(entry)
         elif isinstance(entry, Device | Server) and entry.listing:
-            use = entry.name, entry.listing
-            if use not in self._users:
-                self._unrouted.add(use)
-            self._users[use] += step
-            if not self._users[use]:
-                del self._users[use]
-                self._unrouted.discard(use)
-                self._retired += 1
-                if self._retired > len(self._users) + 100:
-                    self._forget_routes()
+            self._use((entry.name, entry.listing), step)
+            for _, digest in entry.private if isinstance(entry, Server) else ():
+                self._use((entry.name, digest), step)
+
+    def _use(self, use: tuple[str, str], step: int) -> None:
+        if use not in self._users:
+            self._unrouted.add(use)
+        self._users[use] += step
+        if not self._users[use]:
+            del self._users[use]
+            self._unrouted.discard(use)
+            self._retired += 1
+            if self._retired > len(self._users) + 100:
+                self._forget_routes()
 
     def _rehost(self) -> None:
         self._aliases = {
             name: alias
             for name, replicas in self.hosted.items()
             if (alias := next(iter(replicas.values())).alias)
+        }
+        self.private = {
+            holder
+            for replicas in self.hosted.values()
+            for server in replicas.values()
+            for holder, _ in server.private
         }
         self._forget_routes()
 

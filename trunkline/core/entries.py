@@ -37,6 +37,8 @@ class Server(_Entry, frozen=True):
     description: str = ""
     alias: str | None = None
     rbac: bytes = b""  # The JSON that its MQTT presence carries as `meta.rbac`.
+    # The listings of instances that offer something else, by "session:ID" or "identity:NAME".
+    private: tuple[tuple[str, str], ...] = ()
     wants_context: bool = False  # Whether calls bring the caller's headers and claims.
 
 

@@ -17,6 +17,8 @@ from trunkline.core.grant import Grant, Subject
 
 VERSION = 1
 
+CONTEXT_KEY = "trunkline/context"  # In `_meta`. Edges remove a caller's own.
+
 Outcome = Literal["not_sent", "unknown"]
 
 
@@ -49,6 +51,7 @@ class Call(_Message):
     meta: bytes  # `_meta`, less the revision's own keys; may be empty.
     deadline: float  # On the owner's monotonic clock.
     context: bytes = b""  # {"headers": …, "claims": …}, for a server that wants it.
+    spelling: str = ""  # For a subscription, the URI as the client knows it.
 
 
 class Status(IntEnum):

@@ -1,0 +1,213 @@
+"""The part that upstream workers and the connector share: taking calls from the edges."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from math import inf
+
+import gevent
+import msgspec
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from trunkline.actors.base import Actor
+from trunkline.core import jsonrpc, wire
+from trunkline.core.jsonrpc import RpcError
+from trunkline.core.metrics import Sample
+from trunkline.core.revisions import MODERN
+from trunkline.core.session import asking
+from trunkline.core.session.desk import Desk, Edge, Local
+from trunkline.core.session.session import REQUEST_TIMEOUT, NotSent, Session
+
+log = structlog.get_logger()
+
+MAX_CLIENTS = 20_000  # Those with a subscription or a log level.
+MAX_SUBSCRIPTIONS = 1000  # Of one client.
+CLIENT_IDLE = 1800.0  # Without a call or an open stream.
+DRAIN_TIME = 10.0
+
+Place = tuple[str, str, str]  # Server, target and URI.
+
+
+class _Client(Struct, array_like=True):
+    """What a client's session has changed since `initialize`."""
+
+    log_level: str = ""
+    subscriptions: dict[Place, wire.Call] = {}
+
+
+class Owner(Actor, ABC):
+    """A subclass decides which session serves a call.
+
+    Subscriptions and log levels are kept in a file, so that they outlive this process.
+    """
+
+    @abstractmethod
+    def session_for(self, call: wire.Call) -> Session:
+        """The session that serves this caller, made if need be. May raise NotSent."""
+
+    def sessions_of(self, client: str) -> Iterable[Session]:
+        """The sessions that serve this client alone."""
+        return ()
+
+    def on_client_ended(self, client: str) -> None:
+        """Free what serves this client alone."""
+
+    def on_clients_alive(self, clients: list[str]) -> None:
+        """These clients have a stream open, so what serves them alone is not idle."""
+
+    def open(self) -> None:
+        self.desk = Desk(time.monotonic, self.scope.later, self._broadcast)
+        self._file = self.process.home.run / f"{self.process.name}.clients"
+        self._clients: dict[str, _Client] = {}
+        with suppress(OSError, msgspec.DecodeError):
+            self._clients = msgspec.msgpack.decode(self._file.read_bytes(), type=dict[str, _Client])
+        self._seen = dict.fromkeys(self._clients, time.monotonic())
+        self._holders: dict[tuple[str, Place], Session] = {}
+        self._unsaved = False
+        self.desk.log_levels = {k: c.log_level for k, c in self._clients.items() if c.log_level}
+        port, desk = self.process.port, self.desk
+        port.on(self.scope, wire.Call, self.take)
+        port.on(self.scope, wire.Cancel, lambda edge, cancel: desk.cancel(edge, cancel.id))
+        port.on(self.scope, wire.Answer, lambda _, answer: desk.answer(answer))
+        port.on(self.scope, wire.Notify, self._on_notify)
+        port.on(self.scope, wire.KeepSessions, self._on_keep)
+        port.on(self.scope, wire.EndSession, lambda _, end: self._end(end.session))
+        self.scope.every(0.05, desk.expire)
+        self.scope.every(1.0, self.resubscribe)
+        self.scope.every(60.0, self._expire_clients)
+        self.scope.on_close(self._fail_all)
+
+    def drain(self) -> None:
+        deadline = time.monotonic() + DRAIN_TIME
+        while self._in_flight() and time.monotonic() < deadline:
+            gevent.sleep(0.02)
+
+    def metrics(self) -> Iterable[Sample]:
+        yield Sample("owner_calls_in_flight", self._in_flight())
+
+    def take(self, edge: Edge, call: wire.Call) -> None:
+        try:
+            may_resume = call.caller.version == MODERN and _PARKED in call.params
+            if may_resume and asking.resume(self.desk, edge, call):
+                return
+            if self.process.stopping:
+                raise NotSent("The server is restarting. Try again in a few seconds.")
+            if call.method in _STATEFUL:
+                self._change_client(edge, call)
+            else:
+                self.session_for(call).submit(edge, call)
+        except NotSent as refusal:
+            edge.send(wire.Failed(call.id, "not_sent", str(refusal)))
+
+    def resubscribe(self) -> None:
+        """Give the subscriptions of sessions that have ended to their successors."""
+        for name, client in self._clients.items():
+            for place, call in client.subscriptions.items():
+                holder = self._holders.get((name, place))
+                if holder is None or holder.closed:
+                    with suppress(NotSent):
+                        self._watch(Local(lambda _: None), replace(call, deadline=inf), place)
+
+    def _in_flight(self) -> int:
+        return sum(not isinstance(job.edge, Local) for job in self.desk.jobs.values())
+
+    def _change_client(self, edge: Edge, call: wire.Call) -> None:
+        name, place = call.caller.session, (call.server, call.target, call.name)
+        if name not in self._clients and len(self._clients) >= MAX_CLIENTS:
+            raise NotSent("Too many clients have subscriptions. Try again later.")
+        client = self._clients.setdefault(name, _Client())
+        self._seen[name] = time.monotonic()
+        self._save_soon()
+        if call.method == "resources/subscribe":
+            if len(client.subscriptions) >= MAX_SUBSCRIPTIONS:
+                cause = f"A client may have {MAX_SUBSCRIPTIONS} subscriptions."
+                error = RpcError(jsonrpc.INVALID_PARAMS, cause).body()
+                edge.send(wire.Reply(call.id, wire.Status.ERROR, error))
+                return
+            self._watch(Local(partial(self._on_subscribed, edge, name, place)), call, place)
+            client.subscriptions[place] = call
+            return
+        if call.method == "logging/setLevel":
+            client.log_level = self.desk.log_levels[name] = call.name
+        else:
+            self._unwatch(name, place)
+        edge.send(wire.Reply(call.id, wire.Status.OK, b"{}"))
+
+    def _watch(self, edge: Edge, call: wire.Call, place: Place) -> None:
+        call = replace(call, deadline=min(call.deadline, time.monotonic() + REQUEST_TIMEOUT))
+        session = self._holders[call.caller.session, place] = self.session_for(call)
+        session.watching.add(edge, call)
+
+    def _on_subscribed(
+        self, edge: Edge, name: str, place: Place, reply: wire.Reply | wire.Failed
+    ) -> None:
+        if isinstance(reply, wire.Failed) or reply.status == wire.Status.ERROR:
+            self.scope.soon(self._unwatch, name, place)
+        edge.send(reply)
+
+    def _unwatch(self, name: str, place: Place) -> None:
+        if name in self._clients:
+            self._clients[name].subscriptions.pop(place, None)
+            self._save_soon()
+        if session := self._holders.pop((name, place), None):
+            session.watching.remove(name, place[2])
+
+    def _on_notify(self, _: Edge, notice: wire.Notify) -> None:
+        for session in self.sessions_of(notice.caller.session):
+            if session.ready and session.version != MODERN:
+                session.notify(notice.method, notice.params)
+
+    def _on_keep(self, _: Edge, keep: wire.KeepSessions) -> None:
+        self._seen |= dict.fromkeys(self._seen.keys() & keep.sessions, time.monotonic())
+        self.on_clients_alive(keep.sessions)
+
+    def _expire_clients(self) -> None:
+        horizon = time.monotonic() - CLIENT_IDLE
+        calling = {job.call.caller.session for job in self.desk.jobs.values()}
+        for name in [name for name, seen in self._seen.items() if seen < horizon]:
+            if name not in calling:
+                self._forget(name)
+
+    def _end(self, name: str) -> None:
+        for job in [job for job in self.desk.jobs.values() if job.call.caller.session == name]:
+            job.session.give_up(job, "The client ended its session.")
+        self._forget(name)
+        self.on_client_ended(name)
+
+    def _forget(self, name: str) -> None:
+        if client := self._clients.get(name):
+            for place in list(client.subscriptions):
+                self._unwatch(name, place)
+            del self._clients[name], self._seen[name]
+            self.desk.log_levels.pop(name, None)
+            self._save_soon()
+
+    def _save_soon(self) -> None:
+        if not self._unsaved:
+            self._unsaved = True
+            self.scope.later(len(self._clients) / 10_000, self._save)
+
+    def _save(self) -> None:
+        self._unsaved = False
+        draft = self._file.with_suffix(".new")
+        try:
+            draft.write_bytes(msgspec.msgpack.encode(self._clients))
+            draft.replace(self._file)
+        except OSError as error:
+            log.warning("subscriptions will not outlive this process", cause=str(error))
+
+    def _broadcast(self, message: wire.Message) -> None:
+        for peer in self.process.port.peers.values():
+            peer.send(message)
+
+    def _fail_all(self) -> None:
+        for session in {job.session for job in self.desk.jobs.values()}:
+            session.abort(f"{session.label} was stopped.")
+
+
+_STATEFUL = frozenset({"resources/subscribe", "resources/unsubscribe", "logging/setLevel"})
+_PARKED = asking.STATE_PREFIX.encode()

@@ -1,0 +1,237 @@
+"""A server's requests to the caller: elicitation, sampling and roots, between any two eras.
+
+|               | Legacy caller            | Modern caller                  |
+| Legacy server | relayed as an `Ask`      | `Parking`                      |
+| Modern server | `Gathering`              | passes through, untouched      |
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from trunkline.core import jsonrpc, revisions, wire
+from trunkline.core.jsonrpc import Fields, Message, RpcError, field, raw
+from trunkline.core.revisions import MODERN
+from trunkline.core.session.desk import INPUT_TIMEOUT, Desk, Edge, Job, Local, Question
+
+if TYPE_CHECKING:
+    from trunkline.core.session.session import Session
+
+MAX_QUESTIONS = 1024  # Unanswered, for one owner.
+MAX_INPUTS = 32  # Questions in one round of one call.
+MAX_ROUNDS = 16
+STATE_PREFIX = "trunkline-parked:"
+
+
+def on_request(session: Session, message: Message, cause: bytes) -> None:
+    """A legacy server asks something."""
+    request_id, method = bytes(message.id), message.method
+    params = message.params or {}
+
+    def settle(is_error: bool, body: bytes) -> None:
+        if not session.closed:
+            session.transmit(jsonrpc.response(request_id, body, is_error), None)
+
+    if method == "ping":
+        settle(False, b"{}")
+        return
+    job = session.culprit(cause)
+    try:
+        if job is None and not session.sole_session:
+            raise RpcError(jsonrpc.INTERNAL_ERROR, "The gateway cannot tell which client to ask.")
+        if not revisions.can_answer(
+            job.call.caller.capabilities if job else session.declared, method
+        ):
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"The client does not support {method[:80]}.")
+        if job and job.call.caller.version == MODERN:
+            job.inputs = job.inputs or Parking(job)
+            job.inputs.add(method, params, settle)
+        else:
+            _ask(session, job, method, params, settle)
+    except RpcError as error:
+        settle(True, error.body())
+
+
+def _ask(
+    session: Session,
+    job: Job | None,
+    method: str,
+    params: Fields,
+    settle: Callable[[bool, bytes], object],
+) -> str:
+    desk, handle = session.desk, secrets.token_urlsafe(12)
+    if len(desk.questions) >= MAX_QUESTIONS:
+        raise RpcError(jsonrpc.INTERNAL_ERROR, "Too many requests are waiting for clients.")
+    expires = desk.clock() + INPUT_TIMEOUT
+    desk.questions[handle] = Question(session, job, expires, settle)
+    if job:
+        job.deadline = max(job.deadline, expires)
+        caller = job.call.caller
+        job.edge.send(wire.Ask(job.call.id, caller.session, handle, method, jsonrpc.encode(params)))
+    else:
+        desk.broadcast(
+            wire.Ask(0, session.sole_session or "", handle, method, jsonrpc.encode(params))
+        )
+    return handle
+
+
+class Parking:
+    """The server keeps working on the call, while the caller is told `input_required`."""
+
+    def __init__(self, job: Job) -> None:
+        if job.call.method not in revisions.MAY_NEED_INPUT:
+            raise RpcError(jsonrpc.INTERNAL_ERROR, "The client cannot be asked at this point.")
+        self._job, self._desk = job, job.session.desk
+        self._open: dict[str, tuple[dict[str, object], Callable[[bool, bytes], None]]] = {}
+        self._state = ""  # Set while no request of the caller's is open.
+        self._reply: Message | None = None
+
+    def add(self, method: str, params: Fields, settle: Callable[[bool, bytes], None]) -> None:
+        if len(self._open) >= MAX_INPUTS or len(self._desk.parked) >= MAX_QUESTIONS:
+            raise RpcError(jsonrpc.INTERNAL_ERROR, "Too many requests are waiting for clients.")
+        params.pop("elicitationId", None)
+        key = f"{revisions.ASKS[method]}-{next(self._desk.ids)}"
+        self._open[key] = {"method": method, "params": params}, settle
+        if not self._state:
+            self._park()
+
+    def keeps(self, reply: Message) -> bool:
+        """If the server finishes while the caller is away, hold the reply for its return."""
+        if self._state:
+            self._reply = reply
+        return bool(self._state)
+
+    def resume(self, edge: Edge, call: wire.Call, responses: Fields) -> None:
+        job = self._job
+        del self._desk.parked[self._state]
+        self._state = ""
+        self._move(edge, call, call.deadline)
+        if call.meta and (token := jsonrpc.decode_fields(call.meta).get("progressToken")):
+            job.progress_token = bytes(token)
+        for key in [key for key in self._open if field(responses, key, Fields) is not None]:
+            self._open.pop(key)[1](False, bytes(responses[key]))
+        if self._reply:
+            job.session.finish(job, self._reply)
+        elif self._open:
+            self._park()
+
+    def abandon(self) -> None:
+        self._desk.parked.pop(self._state, None)
+        error = RpcError(jsonrpc.INTERNAL_ERROR, "The client did not answer.").body()
+        while self._open:
+            self._open.popitem()[1][1](True, error)
+
+    def _park(self) -> None:
+        job = self._job
+        self._state = STATE_PREFIX + secrets.token_urlsafe(18)
+        self._desk.parked[self._state] = job
+        result = {
+            "resultType": "input_required",
+            "inputRequests": {key: request for key, (request, _) in self._open.items()},
+            "requestState": self._state,
+            "_meta": job.session.signature,
+        }
+        job.edge.send(wire.Reply(job.call.id, wire.Status.OK, jsonrpc.encode(result)))
+        self._move(Local(lambda _: None), job.call, self._desk.clock() + INPUT_TIMEOUT)
+
+    def _move(self, edge: Edge, call: wire.Call, deadline: float) -> None:
+        job = self._job
+        del self._desk.jobs[job.edge, job.call.id]
+        job.edge, job.call, job.deadline = edge, call, deadline
+        self._desk.jobs[edge, call.id] = job
+
+
+def resume(desk: Desk, edge: Edge, call: wire.Call) -> bool:
+    """If the call continues a parked one, take it. It is never sent to the server as a new one."""
+    params = jsonrpc.decode_fields(call.params)
+    state = field(params, "requestState", str) or ""
+    if not state.startswith(STATE_PREFIX):
+        return False
+    job = desk.parked.get(state)
+    if job and _subject(job.call) == _subject(call):
+        job.inputs.resume(edge, call, field(params, "inputResponses", Fields) or {})
+    else:
+        cause = "This requestState has expired, has been used, or belongs to another request."
+        error = RpcError(jsonrpc.INVALID_PARAMS, cause)
+        edge.send(wire.Reply(call.id, wire.Status.ERROR, error.body()))
+    return True
+
+
+def _subject(call: wire.Call) -> tuple[object, ...]:
+    arguments = field(jsonrpc.decode_fields(call.params), "arguments", dict) or {}
+    return call.caller.identity, call.server, call.target, call.method, call.name, arguments
+
+
+def gather(job: Job, result: Fields) -> None:
+    """A modern server wants input from a legacy caller."""
+    job.inputs = job.inputs or Gathering(job)
+    job.inputs.start(result)
+
+
+class Gathering:
+    """Puts the server's questions to the caller, then repeats the call with the answers."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._rounds = job, 0
+        self._handles: dict[str, str] = {}
+        self._answers: Fields = {}
+        self._state: Raw | None = None
+
+    def start(self, result: Fields) -> None:
+        job, session = self._job, self._job.session
+        del session.running[job.wire_id]
+        job.wire_id = b""
+        self._rounds += 1
+        self._answers, self._state = {}, result.get("requestState")
+        requests = field(result, "inputRequests", dict[str, Fields]) or {}
+        try:
+            if self._rounds > MAX_ROUNDS or len(requests) > MAX_INPUTS:
+                raise RpcError(0, f"{session.label} asks for input without end.")
+            for key, request in requests.items():
+                method = field(request, "method", str) or ""
+                if not revisions.can_answer(job.call.caller.capabilities, method):
+                    raise RpcError(0, f"{session.label} needs {method[:80]}; this client lacks it.")
+                params = field(request, "params", Fields) or {}
+                if field(params, "mode", str) == "url":
+                    params.setdefault("elicitationId", raw(secrets.token_hex(8)))
+                self._handles[key] = _ask(session, job, method, params, partial(self._settle, key))
+        except RpcError as error:
+            session.fail(job, error.message)
+            return
+        if not requests:
+            self._repeat()
+
+    def keeps(self, reply: Message) -> bool:
+        return False
+
+    def abandon(self) -> None:
+        for handle in self._handles.values():
+            self._job.session.desk.questions.pop(handle, None)
+
+    def _settle(self, key: str, is_error: bool, body: bytes) -> None:
+        del self._handles[key]
+        if is_error:
+            cause = body[:300].decode(errors="replace")
+            self._job.session.fail(self._job, f"The client gave no input: {cause}")
+            return
+        self._answers[key] = Raw(body)
+        if not self._handles:
+            self._repeat()
+
+    def _repeat(self) -> None:
+        job = self._job
+        params = jsonrpc.decode_fields(job.call.params)
+        answers = raw(self._answers) if self._answers else None
+        for key, value in ("inputResponses", answers), ("requestState", self._state):
+            params.pop(key, None)
+            if value:
+                params[key] = value
+        job.call = replace(job.call, params=jsonrpc.encode(params))
+        job.session.hold(job)
+        job.session.flush()

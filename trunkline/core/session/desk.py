@@ -1,0 +1,102 @@
+"""What all the sessions of one owner share: the calls in hand, and the questions put to callers."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from math import inf
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from trunkline.core import wire
+
+if TYPE_CHECKING:
+    from trunkline.core.session.session import Session
+
+INPUT_TIMEOUT = 600.0  # How long a call waits for its caller, often a person, to answer.
+
+
+class Edge(Protocol):
+    """Where a call came from."""
+
+    @property
+    def lease(self) -> float:
+        """After this time the edge may have reported its calls as failed."""
+
+    def send(self, message: wire.Message) -> None: ...
+
+
+class Local:
+    """An edge for the owner's own requests. `done` gets the Reply or the Failed."""
+
+    lease = inf
+
+    def __init__(self, done: Callable[[wire.Reply | wire.Failed], object]) -> None:
+        self._done = done
+
+    def send(self, message: wire.Message) -> None:
+        if isinstance(message, wire.Reply | wire.Failed):
+            self._done(message)
+
+
+class Job:
+    """One call, from its arrival until its one answer."""
+
+    __slots__ = (
+        "call",
+        "deadline",
+        "edge",
+        "inputs",
+        "progress_token",
+        "sent",
+        "session",
+        "wire_id",
+    )
+
+    def __init__(self, session: Session, edge: Edge, call: wire.Call) -> None:
+        self.session, self.edge, self.call = session, edge, call
+        self.deadline = call.deadline
+        self.sent = False  # Whether it has ever been handed on.
+        self.wire_id = b""  # Its id toward the server, while the server has it.
+        self.progress_token = b""  # The caller's own.
+        self.inputs: Any = None  # The state of an exchange with the caller: see asking.py.
+
+
+class Question(NamedTuple):
+    """An `Ask` that has not been answered."""
+
+    session: Session
+    job: Job | None
+    expires: float
+    settle: Callable[[bool, bytes], object]
+
+
+class Desk:
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        later: Callable[[float, Callable[[], object]], Callable[[], object]],
+        broadcast: Callable[[wire.Message], object],
+    ) -> None:
+        self.clock, self.later, self.broadcast = clock, later, broadcast
+        self.ids = itertools.count(1)  # Never used twice, so a late reply finds no other call.
+        self.jobs: dict[tuple[Edge, int], Job] = {}
+        self.questions: dict[str, Question] = {}  # By handle.
+        self.parked: dict[str, Job] = {}  # By requestState.
+        self.log_levels: dict[str, str] = {}  # By the caller's session.
+
+    def cancel(self, edge: Edge, call_id: int) -> None:
+        if job := self.jobs.get((edge, call_id)):
+            job.session.give_up(job, "The caller cancelled the call.")
+
+    def answer(self, answer: wire.Answer) -> None:
+        if question := self.questions.pop(answer.handle, None):
+            question.settle(answer.is_error, answer.body)
+
+    def expire(self) -> None:
+        """Fail what is past its deadline."""
+        now = self.clock()
+        for job in [job for job in self.jobs.values() if job.deadline <= now]:
+            job.session.give_up(job, job.session.why_late(job))
+        for handle in [h for h, question in self.questions.items() if question.expires <= now]:
+            error = b'{"code":-32603,"message":"The client did not answer in time."}'
+            self.answer(wire.Answer(handle, True, error))

@@ -1,0 +1,346 @@
+"""One conversation with one server: sends each call once, and routes what comes back."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
+
+from msgspec import Raw
+
+from trunkline import __version__
+from trunkline.core import jsonrpc, revisions, wire
+from trunkline.core.jsonrpc import Fields, Message, field, raw
+from trunkline.core.revisions import MODERN
+from trunkline.core.session import asking, notices, opening
+from trunkline.core.session.desk import Desk, Edge, Job, Local
+from trunkline.core.session.watching import Watching
+
+MAX_WAITING = 2048  # Calls that a session holds while its server cannot take them.
+MAX_WAITING_BYTES = 128 * 2**20
+REQUEST_TIMEOUT = 30.0
+GHOST_TIME = 60.0  # How long a call that we gave up may still be the cause of a server's message.
+
+CLIENT_INFO = jsonrpc.encode({"name": "trunkline", "version": __version__})
+_TRUE, _INPUT_REQUIRED = Raw(b"true"), raw("input_required")
+
+Era = Literal["legacy", "modern"]
+Done = Callable[[wire.Reply | wire.Failed], object]
+
+
+class NotSent(Exception):
+    """Raised by `Session.prepare`. Its text goes to the model."""
+
+
+class Session(ABC):
+    """A subclass is the transport. It feeds `receive`, and calls `open`, `flush` and `close`.
+
+    Calls wait here, where their deadlines are watched, until the transport can take them at once.
+    """
+
+    id_format: ClassVar[bytes] = b"%d"
+    offered_version: ClassVar[str] = revisions.LATEST_LEGACY
+
+    def __init__(self, desk: Desk, server: str, target: str = "") -> None:
+        self.desk, self.server, self.target = desk, server, target
+        self.label = f"Device {target}" if target else f"Server {server}"
+        self.identity: str | None = None  # Set if it serves this identity alone.
+        self.sole_session: str | None = None  # Set if it serves this client alone.
+        self.ready = self.closed = False
+        self.version = self.offered_version
+        self.hello: Fields = {}  # serverInfo, capabilities and instructions.
+        self.capabilities: dict[str, Any] = {}
+        self.declared = b"{}"  # The capabilities that we declared to it.
+        self.signature = revisions.signature(CLIENT_INFO)
+        self.log_level = ""
+        self.last_used = desk.clock()
+        self.jobs: dict[Job, None] = {}
+        self.running: dict[bytes, Job] = {}  # By wire id.
+        self.ghosts: dict[bytes, tuple[float, wire.Caller]] = {}
+        self.watching = Watching(self)
+        self._waiting: deque[Job] = deque()
+        self._waiting_bytes = 0
+
+    # The transport's part.
+
+    @abstractmethod
+    def transmit(self, data: bytes, job: Job | None) -> None:
+        """Hand one message on, now. `job` is set for a request. Must not call back at once."""
+
+    @abstractmethod
+    def on_broken(self, cause: str) -> None:
+        """The handshake failed."""
+
+    def can_send(self) -> bool:
+        """Whether a request would leave at once. Call `flush` when that becomes true."""
+        return True
+
+    def prepare(self, call: wire.Call) -> bytes:
+        """The params to send, without `_meta`. May raise NotSent."""
+        return call.params
+
+    def recall(self, wire_id: bytes) -> None:
+        """Tell the server to stop work on a request."""
+        self.notify("notifications/cancelled", b'{"requestId":%b}' % wire_id)
+
+    def on_ready(self) -> None:  # noqa: B027
+        """The handshake is done. Waiting calls go out after this returns."""
+
+    def on_lists_changed(self) -> None:  # noqa: B027
+        """The server says that its tools, prompts or resources have changed."""
+
+    # What the transport and the owner call.
+
+    def open(self, timeout: float, eras: tuple[Era, ...], capabilities: bytes = b"{}") -> None:
+        """Shake hands, trying the eras in the order given."""
+        self.declared = capabilities
+        opening.Opening(self, timeout, eras)
+
+    @property
+    def busy(self) -> bool:
+        """Whether closing it would cost a caller a call or a subscription."""
+        return bool(self.watching.uris) or any(job.call.request_id for job in self.jobs)
+
+    def submit(self, edge: Edge, call: wire.Call, *, urgent: bool = False) -> Job:
+        """Take a call. The edge gets exactly one Reply or Failed for it."""
+        job = self.desk.jobs[edge, call.id] = Job(self, edge, call)
+        self.jobs[job] = None
+        if self.closed:
+            self.fail(job, f"{self.label} has stopped. Try again.")
+        elif urgent or (self.ready and not self._waiting and self.can_send()):
+            self.send(job)
+        elif len(self._waiting) >= MAX_WAITING or self._waiting_bytes > MAX_WAITING_BYTES:
+            self.fail(job, f"{self.label} has too many calls waiting. Try again later.")
+        else:
+            self.hold(job)
+        return job
+
+    def request(
+        self,
+        method: str,
+        params: dict[str, Any],
+        done: Done,
+        timeout: float = REQUEST_TIMEOUT,
+        *,
+        version: str = "",
+    ) -> Job:
+        """Make a request of our own. One that names a `version` is part of the handshake."""
+        caller = wire.Caller(version=version or self.version, capabilities=self.declared)
+        deadline = self.desk.clock() + timeout
+        body = jsonrpc.encode(params)
+        call = wire.Call(0, "", caller, self.server, self.target, method, "", body, b"", deadline)
+        return self.submit(Local(done), call, urgent=bool(version))
+
+    def notify(self, method: str, params: bytes = b"") -> None:
+        if not self.closed:
+            self.transmit(jsonrpc.notification(method, params), None)
+
+    def flush(self) -> None:
+        """Send the waiting calls that the transport can take now."""
+        while self._waiting and self.ready and self.can_send():
+            job = self._waiting.popleft()
+            self._waiting_bytes -= len(job.call.params)
+            self.send(job)
+
+    def receive(self, data: bytes, cause: bytes = b"") -> None:
+        """Take one message from the server; raises RpcError if it is not JSON-RPC.
+
+        `cause` is the wire id of the request on whose stream it came, if the transport can tell.
+        """
+        try:
+            message = jsonrpc.parse(data)
+        except jsonrpc.RpcError as error:
+            if b'"method"' not in data and (job := self.running.get(cause or error.request_id)):
+                self.fail(job, f"{self.label} sent a reply that cannot be read. {error}.")
+            raise
+        if not message.method:
+            wire_id = bytes(message.id)
+            self._on_response(cause if cause and wire_id == jsonrpc.NULL else wire_id, message)
+        elif message.id:
+            asking.on_request(self, message, cause)
+        else:
+            notices.on_notification(self, message, cause)
+
+    def lose(self, wire_id: bytes, reason: str, *, surely_not_run: bool = False) -> None:
+        """The transport knows that one request will get no reply."""
+        if job := self.running.get(wire_id):
+            job.sent &= not surely_not_run or job.inputs is not None
+            self.fail(job, reason)
+
+    def close(self, reason: str) -> list[Job]:
+        """Fail the calls that were handed on. The caller passes the rest to `adopt` or `fail`."""
+        self.closed, self.ready = True, False
+        self.watching.stop()
+        unsent = [job for job in self._waiting if not job.sent and job.call.request_id]
+        self._waiting, self._waiting_bytes = deque(), 0
+        for job in self.jobs.keys() - unsent:
+            self.fail(job, reason)
+        for handle in [h for h, q in self.desk.questions.items() if q.session is self]:
+            del self.desk.questions[handle]
+        return unsent
+
+    def abort(self, reason: str) -> None:
+        """Close, and fail every call."""
+        for job in self.close(reason):
+            self.fail(job, reason)
+
+    def adopt(self, job: Job) -> None:
+        """Take over a call that a closed session never handed on."""
+        if job.session.release(job):
+            self.submit(job.edge, job.call)
+
+    # The life of a job.
+
+    def hold(self, job: Job) -> None:
+        self._waiting.append(job)
+        self._waiting_bytes += len(job.call.params)
+
+    def send(self, job: Job) -> None:
+        """The one place where a call is handed on."""
+        call, now = job.call, self.desk.clock()
+        if now >= job.deadline or now >= job.edge.lease:
+            self.fail(job, self.why_late(job))
+            return
+        try:
+            params = self.prepare(call)
+        except NotSent as refusal:
+            self.fail(job, str(refusal))
+            return
+        modern = (self.version if self.ready else call.caller.version) == MODERN
+        level = call.caller.log_level or self.desk.log_levels.get(call.caller.session)
+        if level and not modern:
+            notices.lower_log_level(self, level)
+        wire_id = job.wire_id = self.id_format % next(self.desk.ids)
+        if modern or call.meta or call.context:
+            params = jsonrpc.with_member(params, b"_meta", self._meta(job, modern, level))
+        self.running[wire_id] = job
+        job.sent, self.last_used = True, now
+        self.transmit(jsonrpc.request(wire_id, call.method, params), job)
+
+    def release(self, job: Job) -> bool:
+        """Forget a job. False if that had been done already."""
+        if self.jobs.pop(job, True):
+            return False
+        del self.desk.jobs[job.edge, job.call.id]
+        if job.wire_id:
+            del self.running[job.wire_id]
+            job.wire_id = b""
+        elif job in self._waiting:
+            self._waiting.remove(job)
+            self._waiting_bytes -= len(job.call.params)
+        if job.inputs is not None:
+            job.inputs.abandon()
+        return True
+
+    def fail(self, job: Job, reason: str) -> None:
+        if self.release(job):
+            job.edge.send(wire.Failed(job.call.id, "unknown" if job.sent else "not_sent", reason))
+
+    def give_up(self, job: Job, reason: str) -> None:
+        """Fail a job that the server may still be working on."""
+        wire_id = job.wire_id
+        self.fail(job, reason)
+        if wire_id and self.ready:
+            if job.call.request_id:
+                self.ghosts[wire_id] = self.desk.clock() + GHOST_TIME, job.call.caller
+                if len(self.ghosts) > MAX_WAITING:
+                    del self.ghosts[next(iter(self.ghosts))]
+            self.recall(wire_id)
+            self.flush()
+
+    def why_late(self, job: Job) -> str:
+        if job.sent:
+            return f"{self.label} did not answer in time."
+        return f"{self.label} was {'too busy' if self.ready else 'not ready'} to take it in time."
+
+    def _meta(self, job: Job, modern: bool, level: str | None) -> bytes:
+        call = job.call
+        meta = jsonrpc.decode_fields(call.meta) if call.meta else {}
+        if "progressToken" in meta:  # Callers choose theirs, so two may choose the same.
+            job.progress_token = bytes(meta["progressToken"])
+            meta["progressToken"] = Raw(job.wire_id)
+        if call.context:
+            request_id = jsonrpc.encode(call.request_id)
+            meta[wire.CONTEXT_KEY] = Raw(
+                jsonrpc.with_member(call.context, b"request_id", request_id)
+            )
+        if modern:
+            meta[revisions.VERSION_KEY] = raw(MODERN)
+            meta[revisions.CAPABILITIES_KEY] = Raw(call.caller.capabilities)
+            meta[revisions.CLIENT_KEY] = Raw(call.caller.client or CLIENT_INFO)
+            if level or (call.caller.session and "logging" in self.capabilities):
+                meta[revisions.LOG_LEVEL_KEY] = raw(level or "info")
+        return jsonrpc.encode(meta)
+
+    def _on_response(self, wire_id: bytes, message: Message) -> None:
+        job = self.running.get(wire_id)
+        if job is None:  # Late, or a duplicate.
+            self.ghosts.pop(wire_id, None)
+        elif job.inputs is not None and job.inputs.keeps(message):
+            pass
+        elif (
+            self.version == MODERN != job.call.caller.version
+            and message.result
+            and message.result.get("resultType") == _INPUT_REQUIRED
+        ):
+            asking.gather(job, message.result)
+        else:
+            self.finish(job, message)
+        if self._waiting:
+            self.flush()
+
+    def finish(self, job: Job, message: Message) -> None:
+        """Answer the caller, in its own revision."""
+        self.release(job)
+        call, result = job.call, message.result
+        version = call.caller.version
+        if result is None:
+            error = bytes(message.error)
+            body = revisions.modernise_error(error) if version == MODERN else error
+            job.edge.send(wire.Reply(call.id, wire.Status.ERROR, body))
+            return
+        if version == MODERN:
+            if self.version != MODERN and call.request_id:
+                revisions.modernise(result, call.method, self.signature)
+            elif call.caller.identity:
+                revisions.keep_private(result)
+        else:
+            if self.version == MODERN:
+                revisions.antiquate(result, call.method)
+            if version < "2025-06-18" and call.request_id:
+                revisions.degrade(result, version)
+        status = wire.Status.TOOL_ERROR if result.get("isError") == _TRUE else wire.Status.OK
+        job.edge.send(wire.Reply(call.id, status, jsonrpc.encode(result)))
+
+    def culprit(self, cause: bytes) -> Job | None:
+        """The call behind a legacy server's message, if only one caller can be meant."""
+        if cause:
+            return self.running.get(cause)
+        now = self.desk.clock()
+        self.ghosts = {key: ghost for key, ghost in self.ghosts.items() if ghost[0] > now}
+        jobs = [job for job in self.running.values() if job.call.request_id]
+        callers = [job.call.caller for job in jobs] + [ghost[1] for ghost in self.ghosts.values()]
+        if not jobs or len({caller.identity for caller in callers}) > 1:
+            return None
+        if len({caller.session for caller in callers} - {""}) > 1:
+            return None
+        active = [job for job in jobs if not isinstance(job.edge, Local)] or jobs
+        if len(active) > 1 and not all(job.call.caller.session for job in active):
+            return None
+        return active[-1]
+
+    def learn(self, version: str, hello: Fields) -> None:
+        """The handshake has succeeded."""
+        self.version, self.hello, self.ready = version, hello, True
+        self.capabilities = field(hello, "capabilities", dict) or {}
+        self.signature = revisions.signature(bytes(hello.get("serverInfo", CLIENT_INFO)))
+        if version != MODERN:
+            self.notify("notifications/initialized")
+        self.watching.listen()
+        self.on_ready()
+        self.flush()
+
+    def offers(self, capability: str, feature: str) -> bool:
+        declared = self.capabilities.get(capability)
+        return isinstance(declared, dict) and declared.get(feature) is True
