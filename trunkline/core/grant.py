@@ -24,6 +24,7 @@ class Grant(Struct, frozen=True, array_like=True, cache_hash=True):
     filters: tuple[str, ...] | None = None  # Of server names.
     roles: tuple[tuple[str, str], ...] | None = None  # Pairs of server name and role name.
     targets: tuple[str, ...] | None = None  # Globs of device ids.
+    role_optional: bool = False  # Whether a server on which it has no role is open to it.
 
     def reaches(self, server_name: str) -> bool:
         """Whether the server name passes the filters."""
@@ -41,7 +42,8 @@ class Grant(Struct, frozen=True, array_like=True, cache_hash=True):
         if self.roles is None:
             return UNRESTRICTED
         wanted = next((role for name, role in self.roles if name == server_name), None)
-        return next((role for role in defined if role.name == wanted), None)
+        otherwise = UNRESTRICTED if self.role_optional else None
+        return next((role for role in defined if role.name == wanted), otherwise)
 
 
 EVERYTHING = Grant()

@@ -1,0 +1,32 @@
+"""Fetches an issuer's public keys."""
+
+import http.client
+import urllib.request
+from typing import Any
+
+from trunkline import __version__
+from trunkline.core.signatures import Key, public_keys
+
+FETCH_TIMEOUT = 5.0
+MAX_DOCUMENT = 2**20
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect could lead from https to http, or to a host that the operator never named."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def fetch_keys(url: str) -> list[Key]:
+    """Blocks. Raises ValueError with the cause."""
+    headers = {"Accept": "application/json", "User-Agent": f"trunkline/{__version__}"}
+    opener = urllib.request.build_opener(_NoRedirects)
+    try:
+        with opener.open(urllib.request.Request(url, None, headers), None, FETCH_TIMEOUT) as reply:
+            document = reply.read(MAX_DOCUMENT + 1)
+    except (OSError, http.client.HTTPException) as error:
+        raise ValueError(str(error) or type(error).__name__) from None
+    if len(document) > MAX_DOCUMENT:
+        raise ValueError("the answer is larger than 1 MiB")
+    return public_keys(document)

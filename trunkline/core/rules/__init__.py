@@ -1,0 +1,1 @@
+"""The rule language, and how rules turn a subject into a grant."""
