@@ -48,7 +48,7 @@ def judge(
 
 def scopes(claims: Claims) -> list[str]:
     """From `scope`, or from `scp` as some issuers call it; either may be a string or a list."""
-    value = claims.get("scope", claims.get("scp", []))
+    value: Any = claims.get("scope", claims.get("scp", []))
     return value.split() if isinstance(value, str) else value if _is_strings(value) else []
 
 

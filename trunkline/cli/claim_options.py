@@ -1,0 +1,35 @@
+"""The NAME=VALUE options that `token` and `explain` share."""
+
+from typing import Any
+
+import click
+
+from trunkline.core import jsonrpc
+from trunkline.core.rules.values import flaw
+
+
+def read_pairs(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, Any]:
+    """NAME=TEXT, or NAME:=JSON. An array or an object is JSON after a plain `=` too."""
+    values = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals or not name.removesuffix(":"):
+            raise click.BadParameter(f"{pair!r} must be NAME=TEXT or NAME:=JSON")
+        is_json = name.endswith(":") or text.startswith(("[", "{"))
+        try:
+            values[name.removesuffix(":")] = jsonrpc.decode(text) if is_json else text
+        except jsonrpc.BAD_JSON as error:
+            raise click.BadParameter(f"{pair!r}: {error}") from None
+    if cause := flaw(values):
+        raise click.BadParameter(cause)
+    return values
+
+
+claim_option = click.option(
+    "--claim",
+    "claims",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=read_pairs,
+    help="A claim: text, a JSON array or object, or NAME:=JSON for any other value. Repeatable.",
+)
