@@ -1,5 +1,6 @@
 """The kinds of value that the configuration loader treats specially."""
 
+from pathlib import Path
 from typing import Annotated
 
 Duration = Annotated[float, "duration"]  # Seconds; written as 60, 60s, 500ms, 10m.
@@ -13,3 +14,10 @@ class SettingError(Exception):
     def __init__(self, key: str, cause: str) -> None:
         super().__init__(f"{key}: {cause}")
         self.key, self.cause = key, cause
+
+
+class FileError(SettingError):
+    """A fault whose place is known."""
+
+    def __init__(self, file: Path, line: int | None, cause: str) -> None:
+        super().__init__(f"{file}:{line}" if line else str(file), cause)

@@ -1,17 +1,22 @@
 """Settings that every process of a node shares."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from trunkline.core.settings.kinds import Duration, Secret, SettingError, Size
 
+_NO_KEY = {"key": False}
+
 
 @dataclass(frozen=True, kw_only=True)
 class NodeSettings:
-    # Where the settings came from: set by the loader, not keys.
-    config_file: Path | None = None
-    config_dir: Path = Path()
+    # Set by the loader.
+    config_file: Path | None = field(default=None, metadata=_NO_KEY)
+    config_dir: Path = field(default=Path(), metadata=_NO_KEY)
+    # Why entries of `mcp_servers_file` were left out, by key.
+    refused_servers: dict[str, str] = field(default_factory=dict, metadata=_NO_KEY)
 
     state_dir: Path = Path(".trunkline")
     call_timeout: Duration = 60.0
@@ -26,6 +31,12 @@ class NodeSettings:
     node_address: str = "127.0.0.1"
 
     def check(self) -> None:
+        if self.call_timeout <= 0:
+            raise SettingError("call_timeout", "must be above 0")
+        if not 2**10 <= self.max_message_size <= 255 * 2**20:  # MQTT's own limit is 256 MiB.
+            raise SettingError("max_message_size", "must be from 1KiB to 255MiB")
+        if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", self.node_name):
+            raise SettingError("node_name", "takes up to 64 letters, digits, _, . and -")
         if self.cluster_secret is not None and len(self.cluster_secret) < 32:
             raise SettingError(
                 "cluster_secret", "needs at least 32 characters; try `openssl rand -hex 32`"

@@ -1,0 +1,76 @@
+"""The `broker` process: a Mosquitto that only this node's processes can reach."""
+
+import os
+import resource
+import socket
+from contextlib import suppress
+from typing import NoReturn
+
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.mesh.home import Home
+
+# Mosquitto's own queue of 1,000 silently cuts a large fleet's retained presence short.
+MAX_QUEUED_MESSAGES, MAX_QUEUED_BYTES = 500_000, 512 * 2**20
+MAX_MEMORY = 2 * 2**30 - 1
+PACKET_OVERHEAD = 2**17  # Room for the topic and the properties.
+
+_CONNECT = b"\x10\x0c\x00\x04MQTT\x04\x02\x00\x3c\x00\x00"
+_DISCONNECT = b"\xe0\x00"
+
+
+def become(settings: Settings) -> NoReturn:
+    """Replace this process by Mosquitto, which keeps its pid and its lock."""
+    from trunkline.services.broker.program import mosquitto
+
+    home = Home(settings)
+    home.create()
+    lock = home.claim("broker")
+    if lock is None:
+        raise SettingError("state_dir", f"broker already runs in {home.state}")
+    os.set_inheritable(lock, True)
+    program = mosquitto()
+    os.chdir(home.run)  # Mosquitto's configuration cannot hold a path with a space.
+    with suppress(OSError):  # On a full disk, the file from the last start will do.
+        (home.run / "mosquitto.new").write_text(_configuration(settings, home))
+        os.replace("mosquitto.new", "mosquitto.conf")
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    for limit in 10_240, min(hard, 2**17):  # macOS reports a hard limit that it will not give.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    os.execve(program, [program, "-c", str(home.run / "mosquitto.conf")], {})
+
+
+def answers(home: Home, timeout: float) -> bool | None:
+    """Whether the broker answers a CONNECT in time. None if it does not listen."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(timeout)
+        try:
+            probe.connect(str(home.socket("broker")))
+            probe.sendall(_CONNECT)
+            probe.recv(4)
+            probe.sendall(_DISCONNECT)
+        except (TimeoutError, BlockingIOError):
+            return False
+        except OSError:
+            return None
+    return True
+
+
+def _configuration(settings: Settings, home: Home) -> str:
+    return f"""\
+listener 0 {home.socket("broker").name}
+allow_anonymous true
+{"user root" if os.geteuid() == 0 else ""}
+persistence false
+sys_interval 0
+max_packet_size {settings.max_message_size + PACKET_OVERHEAD}
+max_queued_messages {MAX_QUEUED_MESSAGES}
+max_queued_bytes {MAX_QUEUED_BYTES}
+memory_limit {MAX_MEMORY}
+connection_messages false
+log_dest stderr
+log_timestamp_format %Y-%m-%dT%H:%M:%S
+log_type error
+log_type warning
+"""

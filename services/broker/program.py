@@ -1,0 +1,61 @@
+"""Finds Mosquitto, or fetches it once into the user's cache."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from trunkline.core.settings.kinds import SettingError
+
+PINNED = "2.0.20"
+FETCH_TIMEOUT = 600
+_SYSTEM_DIRECTORIES = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin")
+
+
+def mosquitto() -> str:
+    """The program's path. Raises SettingError if it cannot be had."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trunkline")
+    fetched = cache / f"mosquitto-{PINNED}"
+    path = os.pathsep.join([*os.get_exec_path(), *_SYSTEM_DIRECTORIES, str(fetched / "sbin")])
+    if not shutil.which("mosquitto", path=path):
+        print(f"Fetching Mosquitto {PINNED} from conda-forge into {cache}", file=sys.stderr)
+        # In a process of its own, so that the installer's threads and memory do not stay with us.
+        command = [sys.executable, "-P", "-m", __name__, str(fetched)]
+        subprocess.run(command, stdout=sys.stderr, check=False)
+    if program := shutil.which("mosquitto", path=path):
+        return os.path.abspath(program)
+    raise SettingError(
+        "broker_url",
+        "none is set, and Mosquitto is neither installed nor could be fetched; install the package "
+        "`mosquitto` (apt, dnf or brew), or set broker_url to your own broker",
+    )
+
+
+async def _fetch(target: Path) -> None:
+    import rattler
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    prefix = Path(tempfile.mkdtemp(prefix=f"{target.name}-", dir=target.parent))
+    try:
+        records = await rattler.solve(
+            ["conda-forge"],
+            [f"mosquitto =={PINNED}"],
+            gateway=rattler.Gateway(cache_dir=target.parent / "repodata", show_progress=True),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+        await rattler.install(records, prefix, cache_dir=target.parent / "packages")
+        target.symlink_to(prefix.name)  # Last, so that half a download is never taken for whole.
+    except BaseException:
+        shutil.rmtree(prefix)
+        raise
+
+
+if __name__ == "__main__":
+    import asyncio
+
+    try:
+        asyncio.run(asyncio.wait_for(_fetch(Path(sys.argv[1])), FETCH_TIMEOUT))
+    except (Exception, KeyboardInterrupt) as error:
+        sys.exit(f"The download failed: {error!r}")

@@ -1,0 +1,1 @@
+"""What stands behind `run`, `reload`, `check`, `logs` and `generate`."""

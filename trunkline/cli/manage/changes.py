@@ -1,0 +1,148 @@
+"""Takes a running node from one configuration to the next."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from trunkline import config
+from trunkline.cli.common import as_failure, place
+from trunkline.cli.manage.checks import check_files, check_mqtt_ports, tls_files, upstream_faults
+from trunkline.core.settings import Settings
+from trunkline.core.settings.access import AccessSettings, RuleFile
+from trunkline.core.settings.fleet import FleetSettings
+from trunkline.core.settings.gate import GateSettings
+from trunkline.core.settings.http import HttpSettings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.core.settings.node import NodeSettings
+from trunkline.core.settings.upstreams import InternalServer, ToolModules, UpstreamSettings
+from trunkline.mesh.home import Home
+from trunkline.mesh.query import QueryError, query_all
+from trunkline.services import control
+
+RELOAD_TIMEOUT = 30.0
+# These shape the tree itself, or the keys and addresses by which its processes know each other.
+FIXED = ("state_dir", "http_workers", "cluster_secret", "node_name", "node_address")
+IN_PLACE = ("audit", "config_", "jwks_", "jwt_", "mcp_servers_file", "mqtt_password_file")
+# Whom a changed key restarts: the line of the first area that has it, by the starts of names.
+_AREAS = (
+    (NodeSettings, ("",)),
+    (HttpSettings, ("http-",)),
+    (AccessSettings, ("http-",)),
+    (FleetSettings, ("connector", "gate")),
+    (GateSettings, ("gate",)),
+    (UpstreamSettings, ("upstream-tools",)),
+)
+_TLS_USERS = {"": ("http-",), "mqtt": ("gate",), "broker": ("connector", "gate")}
+
+
+@dataclass
+class Report:
+    lines: list[str] = field(default_factory=list)
+    error: str = ""
+    status: int = 0
+
+
+def reload(old: Settings, adopt: Callable[[Settings], None] | None = None) -> Report:
+    """Read the file again and apply it. `adopt` is given where we can add and remove processes."""
+    report = Report()
+    try:
+        new = _validated(old)
+    except SettingError as error:
+        return Report([], f"{error}\nNothing was changed.", 2)
+    fixed = [key for key in FIXED if getattr(old, key) != getattr(new, key)]
+    fixed += ["listening_address"] * (old.listener[1:3] != new.listener[1:3])
+    if fixed:
+        cause = f"{' and '.join(fixed)} cannot change while Trunkline runs: stop it and start it"
+        return Report([], f"{cause} again.\nNothing was changed.", 1)
+    try:
+        _apply(old, new, adopt, report)
+    except (QueryError, OSError) as error:
+        report.error, report.status = str(as_failure(error)), 1
+    return report
+
+
+def stale(old: Settings, new: Settings) -> list[str]:
+    """The processes that cannot take the new settings without a restart."""
+    starts: tuple[str, ...] = ()
+    for key in (each.name for each in fields(Settings)):
+        values = getattr(old, key), getattr(new, key)
+        in_place = key.startswith(IN_PLACE) or key.endswith(("_servers", "tool_modules"))
+        if values[0] != values[1] and not in_place and RuleFile not in map(type, values):
+            starts += next((who for area, who in _AREAS if key in area.__dataclass_fields__), ("",))
+    before, after = old.upstreams, new.upstreams
+    names = {f"upstream-{key}" for key in after if before.get(key) != after[key]}
+    names |= {name for name in new.processes if name.startswith(starts) and name != "broker"}
+    if old.max_message_size != new.max_message_size:
+        names.add("broker")
+    return [name for name in new.processes if name in names and name in old.processes]
+
+
+def _validated(old: Settings) -> Settings:
+    new = config.load(old.config_file)
+    for key in new.refused_servers.keys() - old.refused_servers.keys():
+        raise SettingError("mcp_servers_file", new.refused_servers[key])
+    check_files(new)
+    try:
+        check_mqtt_ports(new, old)
+    except SettingError as error:
+        raise place(error, new.config_file) from None
+    return new
+
+
+def _apply(
+    old: Settings, new: Settings, adopt: Callable[[Settings], None] | None, report: Report
+) -> None:
+    home = Home(new)
+    added = [name for name in new.processes if name not in old.processes]
+    removed = [name for name in old.processes if name not in new.processes]
+    alive = [name for name in new.processes if name not in added and home.record(name).pid]
+    outdated = {*stale(old, new), *(name for name in alive if _files_changed(new, home, name))}
+    restarting = [name for name in alive if name in outdated]
+    chores = [f"restart {n}" for n in restarting if control.manager_of(home, n) == "none"]
+    restarting = [name for name in restarting if control.manager_of(home, name) != "none"]
+    if adopt:
+        adopt(new)
+        report.lines += [f"removed {name}" for name in removed]
+    else:
+        chores += [f"stop {name}" for name in removed if home.record(name).pid]
+        chores += [f"start {name}" for name in added if not home.record(name).pid]
+
+    others = [name for name in alive if name != "broker" and name not in outdated]
+    answers = query_all(home, others, "reload", RELOAD_TIMEOUT)
+    if done := [name for name in others if not isinstance(answers[name], QueryError)]:
+        report.lines.append(f"reloaded in place: {', '.join(done)}")
+
+    fronts = [name for name in restarting if name.startswith("http-")]
+    for names in [name for name in restarting if name not in fronts], *([name] for name in fronts):
+        control.restart(new, names)  # The front ends in turn, so that one always serves.
+        report.lines += [f"restarted {name}" for name in names]
+    if adopt:
+        control.wait_until_up(new, added)
+        report.lines += [f"added {name}" for name in added]
+    report.lines += [f"warning: {fault}" for fault in upstream_faults(new)]
+
+    errors = [f"{name} did not reload: {answers[name]}" for name in others if name not in done]
+    if chores:
+        errors.append(f"left for you to do: {', '.join(chores)}")
+        if added or removed:
+            errors.append("`trunkline generate` writes the new definitions for your manager.")
+    if errors:
+        raise QueryError("\n".join(errors))
+
+
+def _files_changed(settings: Settings, home: Home, name: str) -> bool:
+    """Whether a certificate or a module that the process read at its start is newer than that."""
+    files: list[Path | None] = []
+    for prefix, *paths in tls_files(settings):
+        files += paths if name.startswith(_TLS_USERS[prefix.partition("_")[0]]) else []
+    modules: tuple[str, ...] = ()
+    server = settings.upstreams.get(name.removeprefix("upstream-")) if "-" in name else None
+    if isinstance(server, ToolModules | InternalServer):
+        modules = server.modules if isinstance(server, ToolModules) else (server.module,)
+    elif name.startswith("http-") and settings.on_tools_call:
+        modules = (settings.on_tools_call.partition(":")[0],)
+    for module in modules:
+        file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
+        files.append(settings.config_dir / file)
+    started = (home.run / f"{name}.pid").stat().st_mtime
+    return any(file and file.exists() and file.stat().st_ctime > started for file in files)

@@ -1,0 +1,90 @@
+"""What `check`, `run` and `reload` ask of a configuration, beyond that it loads."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from trunkline.cli.common import place
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.core.settings.upstreams import HttpServer, StdioServer
+from trunkline.net.bind import bind
+
+
+def check_files(settings: Settings) -> None:
+    """Raise SettingError for a file that a process could not start with."""
+    try:
+        if settings.rule_files:
+            from trunkline.services.rules.files import load_rules
+
+            load_rules(settings)
+        if settings.mqtt_address and settings.mqtt_password_file:
+            from trunkline.services.gate.passwords import load_users
+
+            load_users(settings.mqtt_password_file)
+        for prefix, certfile, keyfile, cafile in tls_files(settings):
+            _check_tls(prefix, certfile, keyfile, cafile)
+    except SettingError as error:
+        raise place(error, settings.config_file) from None
+
+
+def check_mqtt_ports(settings: Settings, before: Settings | None = None) -> None:
+    """Raise SettingError if the gate could not listen where it does not already."""
+    held = {listener.port for listener in before.mqtt_listeners} if before else set()
+    for number, listener in enumerate(settings.mqtt_listeners):
+        if listener.port not in held:
+            key = "mqtt_extra_addresses" if number else "mqtt_address"
+            bind(key, listener.host, listener.port).close()
+
+
+def upstream_faults(settings: Settings) -> Iterator[str]:
+    """Why single upstreams cannot start. These stop nothing else."""
+    yield from settings.refused_servers.values()
+    for key, server in settings.upstreams.items():
+        if isinstance(server, StdioServer):
+            cwd = server.cwd or settings.config_dir
+            program = os.path.expanduser(server.command)
+            program = str(cwd / program) if "/" in program else program
+            if not cwd.is_dir():
+                yield f"upstream-{key}: cwd: {cwd} is not a directory"
+            elif not shutil.which(program, path=server.env.get("PATH")):
+                yield f"upstream-{key}: command: {server.command} is not found, or not executable"
+        elif isinstance(server, HttpServer) and server.cafile:
+            try:
+                _check_tls(f"upstream-{key}: ", None, None, server.cafile)
+            except SettingError as error:
+                yield str(error)
+
+
+def tls_files(settings: Settings) -> Iterator[tuple[str, Path | None, Path | None, Path | None]]:
+    """The prefix of the keys, the certificate, the key and the CA file of each use of TLS."""
+    if settings.listener.scheme == "https":
+        yield "", settings.certfile, settings.keyfile, None
+    if any(listener.tls for listener in settings.mqtt_listeners):
+        yield "mqtt_", settings.mqtt_certfile, settings.mqtt_keyfile, None
+        yield "mqtt_client_", None, None, settings.mqtt_client_cafile
+    if settings.broker_url and (settings.broker_certfile or settings.broker_cafile):
+        yield "broker_", settings.broker_certfile, settings.broker_keyfile, settings.broker_cafile
+
+
+def _check_tls(
+    prefix: str, certfile: Path | None, keyfile: Path | None, cafile: Path | None
+) -> None:
+    import ssl
+
+    for key, path in ("certfile", certfile), ("keyfile", keyfile), ("cafile", cafile):
+        if path and not os.access(path, os.R_OK):
+            raise SettingError(prefix + key, f"{path} is missing, or cannot be read")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        if certfile:
+            context.load_cert_chain(certfile, keyfile, password="")
+    except OSError:
+        cause = f"{certfile} and {keyfile} are not a PEM certificate and its unencrypted key"
+        raise SettingError(f"{prefix}certfile", cause) from None
+    try:
+        if cafile:
+            context.load_verify_locations(cafile)
+    except OSError:
+        raise SettingError(f"{prefix}cafile", f"{cafile} holds no PEM certificate") from None

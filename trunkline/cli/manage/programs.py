@@ -1,0 +1,64 @@
+"""The processes as supervisord's configuration."""
+
+import shlex
+import sys
+
+from trunkline.core.settings import Settings
+from trunkline.mesh.home import Home
+from trunkline.net.bind import BACKLOG
+from trunkline.services.control import stop_timeout
+
+LOG_SIZE, OLD_LOGS = "16MB", 4
+# The highest stops first, so that each finishes its calls while those it needs are still there.
+PRIORITIES = {
+    "broker": 100,
+    "registry": 200,
+    "rules": 200,
+    "gate": 300,
+    "upstream": 400,
+    "connector": 500,
+    "http": 600,
+}
+
+
+def service_command(settings: Settings, name: str) -> list[str]:
+    # -P: a folder called `trunkline` in the working directory must not replace the package.
+    command = [sys.executable, "-P", "-m", "trunkline", "service", name]
+    return command + (["-c", str(settings.config_file)] if settings.config_file else [])
+
+
+def sections(settings: Settings, prefix: str = "") -> str:
+    """One section a process, but one for all front ends, which share its listening socket."""
+    listener = settings.listener
+    text = _section(settings, f"fcgi-program:{prefix}http", "http-%(process_num)d") + (
+        f"numprocs = {settings.http_workers}\n"
+        # supervisord takes no IPv6 address here. `run` puts its own socket in this one's place.
+        f"socket = tcp://{'localhost' if ':' in listener.host else listener.host}:{listener.port}\n"
+        f"socket_backlog = {BACKLOG}\n"
+    )
+    for name in settings.processes:
+        if not name.startswith("http-"):
+            text += "\n" + _section(settings, f"program:{prefix}{name}", name)
+    return text
+
+
+def escape(text: object) -> str:
+    return str(text).replace("%", "%%")
+
+
+def _section(settings: Settings, heading: str, name: str) -> str:
+    command = escape(shlex.join(service_command(settings, "\0"))).replace("'\0'", name)
+    return f"""\
+[{heading}]
+command = {command}
+process_name = {name}
+directory = {escape(settings.config_dir)}
+priority = {PRIORITIES[name.partition("-")[0]]}
+autorestart = true
+startsecs = 0
+stopwaitsecs = {stop_timeout(settings)}
+redirect_stderr = true
+stdout_logfile = {escape(Home(settings).logs)}/{name}.log
+stdout_logfile_maxbytes = {LOG_SIZE}
+stdout_logfile_backups = {OLD_LOGS}
+"""

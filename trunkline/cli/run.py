@@ -1,0 +1,155 @@
+"""`trunkline run`"""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import click
+
+from trunkline import config
+from trunkline.cli.common import config_option, place
+from trunkline.cli.manage import changes
+from trunkline.cli.manage.checks import check_files, check_mqtt_ports, upstream_faults
+from trunkline.cli.manage.lines import Echo
+from trunkline.cli.manage.supervisord import Supervisord
+from trunkline.cli.service import RUN_VARIABLE
+from trunkline.cli.status import console_link
+from trunkline.config import running
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.mesh.home import Home
+from trunkline.mesh.query import QueryError
+from trunkline.net.bind import bind
+from trunkline.services import control
+from trunkline.services.broker.program import mosquitto
+
+LEFTOVER_GRACE = 2.0  # Seconds that the processes of a killed `run` get to stop by themselves.
+
+
+@click.command("run")
+@config_option
+@click.option(
+    "--console-link",
+    "show_link",
+    is_flag=True,
+    help="Print the console's link, which holds a token, even if the output is not a terminal.",
+)
+def command(path: Path | None, show_link: bool) -> None:
+    """Run the whole tree under supervisord, in the foreground.
+
+    Ctrl-C or SIGTERM lets the calls in flight end, then stops everything; a second Ctrl-C does not
+    wait. SIGHUP reloads.
+
+    \b
+    Examples:
+      trunkline run
+      trunkline run -c /etc/trunkline/trunkline.conf
+    """
+    serve(config.load(path), show_link=show_link)
+
+
+def serve(
+    settings: Settings, on_ready: Callable[[], None] | None = None, *, show_link: bool = False
+) -> None:
+    """Run a node until a signal stops it. `on_ready` is called in a thread, once it serves."""
+    check_files(settings)
+    home = Home(settings)
+    try:
+        _take_over(home)
+        listener = bind("listening_address", settings.listener.host, settings.listener.port)
+        check_mqtt_ports(settings)
+        if settings.embeds_broker:
+            mosquitto()  # Here, a download shows its progress.
+    except SettingError as error:
+        raise place(error, settings.config_file) from None
+    _Node(settings, listener).serve(on_ready, show_link)
+
+
+def _take_over(home: Home) -> None:
+    """Become the only node in the state directory, and clear away what a killed one left."""
+    home.create()
+    if home.claim("run") is None:
+        cause = f"another `trunkline run` (pid {home.record('run').pid}) uses {home.state}"
+        raise SettingError("state_dir", f"{cause}; stop it, or give this one its own state_dir")
+    names = [path.stem for path in home.run.glob("*.pid") if path.stem != "run"]
+    for name in names:
+        if (pid := home.record(name).pid) and control.manager_of(home, name) != "run":
+            raise SettingError("state_dir", f"{name} (pid {pid}) already runs in {home.state}")
+    for name in names:
+        control.send(home.record(name).pid, signal.SIGTERM)
+    kill_at = time.monotonic() + LEFTOVER_GRACE
+    for name in names:
+        while pid := home.record(name).pid:
+            if time.monotonic() > kill_at:
+                control.send(pid, signal.SIGKILL)
+            time.sleep(0.02)
+        (home.run / f"{name}.pid").unlink()  # Restarts count from here.
+
+
+class _Node:
+    """Holds the accepted settings, and joins supervisord, the log and reloading."""
+
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        self._settings, self._echo = settings, Echo()
+        self._reloading = threading.Lock()
+        self._supervisord = Supervisord(
+            settings, listener, self._echo.output, self._echo.event, lambda: _start(self._reload)
+        )
+
+    def serve(self, on_ready: Callable[[], None] | None, show_link: bool) -> None:
+        keeper = running.keeper(Home(self._settings), "run")
+        running.keep(keeper, {"settings": lambda: self._settings, "reload": self._reload})
+        os.environ[RUN_VARIABLE] = str(keeper)
+        for fault in upstream_faults(self._settings):
+            self._echo.event("error", "an upstream cannot start", cause=fault)
+        _start(lambda: self._announce(on_ready, show_link))
+        try:
+            self._supervisord.serve()
+        finally:
+            keeper.unlink(missing_ok=True)
+            self._echo.flush()
+
+    def _announce(self, on_ready: Callable[[], None] | None, show_link: bool) -> None:
+        settings = self._settings
+        core = [name for name in settings.processes if not name.startswith("upstream-")]
+        while True:
+            try:
+                control.wait_until_up(settings, core)
+                break
+            except QueryError as error:
+                self._echo.event("error", "not ready yet", cause=str(error))
+        facts = {"url": settings.endpoint_url}
+        if settings.mqtt_listeners:
+            facts["mqtt"] = ", ".join(map(str, settings.mqtt_listeners))
+        if show_link or self._echo.readable:
+            facts["console"] = console_link(settings)
+        if self._echo.readable:
+            labels = {"url": "MCP clients", "mqtt": "Devices", "console": "Console"}
+            lines = "".join(f"  {labels[key]:<13}{value}\n" for key, value in facts.items())
+            self._echo.text(f"\n{click.style('Trunkline is ready.', bold=True)}\n{lines}")
+        else:
+            self._echo.event("info", "ready", **facts)
+        if on_ready:
+            self._echo.flush()
+            on_ready()
+
+    def _reload(self) -> changes.Report:
+        with self._reloading:
+            report = changes.reload(self._settings, self._adopt)
+        if report.error:
+            self._echo.event("error", "reload failed", cause=report.error)
+        else:
+            self._echo.event("info", "reloaded", changes="; ".join(report.lines))
+        return report
+
+    def _adopt(self, settings: Settings) -> None:
+        self._settings = settings
+        self._supervisord.update(settings)
+
+
+def _start(function: Callable[[], object]) -> None:
+    threading.Thread(target=function, daemon=True).start()

@@ -1,0 +1,94 @@
+"""`trunkline service NAME`"""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from trunkline import config
+from trunkline.cli.common import Failure, complete_process, config_option, place
+from trunkline.config import running
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.mesh.home import Home
+
+RUN_VARIABLE = "TRUNKLINE_RUN"  # Where `run` hands out the settings that it has accepted.
+
+
+@click.command("service")
+@click.argument("name", shell_complete=complete_process)
+@config_option
+def command(name: str, path: Path | None) -> None:
+    """Run one process; what supervisord and systemd start.
+
+    \b
+    Examples:
+      trunkline service http-0
+      trunkline service upstream-weather -c /etc/trunkline/trunkline.conf
+    """
+    if name != "broker":
+        from trunkline.services import boot  # First: it patches the standard library.
+    source = _Source(name, path)
+    try:
+        if name == "broker":
+            from trunkline.services.broker import become
+
+            become(source.settings)
+        sys.exit(boot.serve(name, source.load))
+    except SettingError as error:
+        raise place(error, path) from None
+
+
+class _Source:
+    """Where a process gets its settings: from `run` if that started it, else from the file."""
+
+    def __init__(self, name: str, path: Path | None) -> None:
+        self._path, self._run = path, os.environ.pop(RUN_VARIABLE, None)
+        self._fresh = True
+        try:
+            self.settings = self._read()
+        except SettingError as error:
+            if self._run or not (kept := running.last_good(path)):
+                raise
+            click.echo(f"Starting with the running node's settings, since {error}", err=True)
+            self.settings = kept
+        if name not in self.settings.processes:
+            known = ", ".join(self.settings.processes)
+            raise Failure(f"this configuration has no process {name}; it has {known}", 2)
+        self._join(name)
+
+    def load(self) -> Settings:
+        if not self._fresh:
+            self.settings = self._read()
+        self._fresh = False
+        return self.settings
+
+    def _read(self) -> Settings:
+        if not self._run:
+            return config.load(self._path)
+        settings: Settings | None = running.ask(Path(self._run), "settings", Settings, 30)
+        if settings is None:
+            raise SettingError("run", "the `trunkline run` that started this process is gone")
+        return settings
+
+    def _join(self, name: str) -> None:
+        from trunkline.services.control import note_manager
+
+        home = Home(self.settings)
+        home.create()
+        for holder in [name] if self._run else [name, "run"]:
+            if pid := home.record(holder).pid:
+                raise SettingError(
+                    "state_dir", f"{holder} (pid {pid}) already runs in {home.state}"
+                )
+        if self._run:
+            note_manager(home, name, "run")
+            return
+        if "SUPERVISOR_ENABLED" in os.environ:
+            note_manager(home, name, "supervisord")
+        else:
+            under_systemd = os.environ.get("TRUNKLINE_MANAGER") == "systemd"  # Set by our units.
+            note_manager(home, name, "systemd" if under_systemd else "none")
+        if name != "broker":
+            running.keep(running.keeper(home, name), {"settings": lambda: self.settings})

@@ -1,0 +1,94 @@
+"""From a file to checked settings: the defaults that depend on the file, and errors' places."""
+
+import hashlib
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trunkline.config import source
+from trunkline.config.convert import convert
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import FileError, SettingError
+
+TABLES = ("stdio_servers", "http_servers", "internal_servers", "grpc_servers")
+RULE_FILES = {
+    "broker_suggested_server_name": "server_names.json",
+    "broker_suggested_server_name_filters": "server_name_filters.json",
+    "mcp_client_rbac": "mcp_client_rbac.json",
+    "http_client_rules": "http_clients.json",
+}
+
+
+def read(path: Path | None) -> Settings:
+    try:
+        return _read(path)
+    except SettingError as error:
+        if path is None or isinstance(error, FileError):
+            raise
+        raise FileError(path, source.line_of(path, error.key), str(error)) from None
+
+
+def _read(path: Path | None) -> Settings:
+    base = path.parent if path else Path.cwd()
+    values = source.parse(path) if path else {}
+    refused = {}
+    if values.get("mcp_servers_file") is not None:
+        from trunkline.config.servers_file import merge
+
+        file = convert(Path, values["mcp_servers_file"], "mcp_servers_file", base)
+        refused = {process_key(key): why for key, why in merge(file, values, base).items()}
+    _fill_in(values)
+    settings: Settings = convert(Settings, values, "", base)
+    beside = sorted(file.stem for file in base.glob("mcp_bridge_tools_*.py")) if path else []
+    settings = replace(
+        settings,
+        config_file=path,
+        config_dir=base,
+        refused_servers=refused,
+        tool_modules=tuple(dict.fromkeys([*settings.tool_modules, *beside])),
+        **_by_process_key(settings),
+    )
+    if settings.cluster_secret and "node_name" not in values:
+        settings = replace(settings, node_name=_unique_name(settings.state_dir))
+    settings.check()
+    return settings
+
+
+def process_key(key: str) -> str:
+    """A server's key as it can stand in the names of a process, its files and its unit."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", key)[:100]
+
+
+def _fill_in(values: dict[str, Any]) -> None:
+    if isinstance(modules := values.get("tool_modules"), str):
+        values["tool_modules"] = [name.strip() for name in modules.split(",") if name.strip()]
+    for key, file in RULE_FILES.items():
+        if isinstance(block := values.get(key), dict):
+            block.setdefault("load_file", file)
+    for table in TABLES:
+        if isinstance(blocks := values.get(table), dict):
+            for key, block in blocks.items():
+                if isinstance(block, dict):
+                    block.setdefault("server_name", key)
+
+
+def _by_process_key(settings: Settings) -> dict[str, Any]:
+    tables: dict[str, Any] = {table: {} for table in TABLES}
+    taken: dict[str, str] = {}
+    for table in TABLES:
+        for key, server in getattr(settings, table).items():
+            name, place = process_key(key), f"{table}.{key}"
+            if server.enable and taken.setdefault(name.lower(), place) != place:
+                cause = f"would share the process upstream-{name} with {taken[name.lower()]}"
+                raise SettingError(place, f"{cause}; give one of them another key")
+            if server.enable or name not in tables[table]:
+                tables[table][name] = server
+    return tables
+
+
+def _unique_name(state_dir: Path) -> str:
+    host = os.uname().nodename
+    digest = hashlib.sha256(os.fsencode(f"{host}:{state_dir.resolve()}")).hexdigest()
+    return f"{re.sub('[^a-z0-9-]', '', host.partition('.')[0].lower())[:16] or 'node'}-{digest[:8]}"

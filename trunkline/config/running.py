@@ -1,0 +1,98 @@
+"""The settings that a running node works by, which its processes hand out from memory.
+
+So a file that is half edited, or a shell without the node's environment, misleads neither a
+process that restarts nor a command; and no secret is ever copied to disk.
+"""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trunkline.config import load
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.mesh.home import Home
+
+TIMEOUT = 2.0
+_SUFFIX = ".keep"
+
+
+def keeper(home: Home, name: str) -> Path:
+    return home.socket(name).with_suffix(_SUFFIX)
+
+
+def keep(path: Path, answers: dict[str, Callable[[], object]]) -> None:
+    """Answer `ask` for as long as this process lives."""
+    path.unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(str(path))
+    listener.listen(128)
+
+    def answer(connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            connection.settimeout(TIMEOUT)
+            if handler := answers.get(connection.recv(64).decode(errors="replace")):
+                connection.sendall(msgspec.msgpack.encode(handler(), enc_hook=os.fsencode))
+
+    def serve() -> None:
+        while True:
+            try:
+                connection = listener.accept()[0]
+            except OSError:  # Out of descriptors, for now.
+                threading.Event().wait(TIMEOUT)
+            else:
+                threading.Thread(target=answer, args=(connection,), daemon=True).start()
+
+    threading.Thread(target=serve, daemon=True).start()
+
+
+def ask(path: Path, question: str, kind: Any, timeout: float | None = TIMEOUT) -> Any:
+    """A keeper's answer, or None if there is none."""
+    with socket.socket(socket.AF_UNIX) as connection, suppress(OSError, msgspec.DecodeError):
+        connection.settimeout(timeout)
+        connection.connect(str(path))
+        connection.sendall(question.encode())
+        data = b"".join(iter(lambda: connection.recv(2**16), b""))
+        return msgspec.msgpack.decode(data, type=kind, dec_hook=lambda _, b: Path(os.fsdecode(b)))
+    return None
+
+
+def recall(state_dir: Path) -> Settings | None:
+    """The settings of the node that runs in this directory, if one does."""
+    home = Home(Settings(state_dir=state_dir))
+    with suppress(OSError):
+        if home.run.lstat().st_uid not in (os.geteuid(), home.state.stat().st_uid):
+            return None  # Under /tmp, anybody could have made it.
+        for path in keeper(home, "run"), *sorted(home.run.glob(f"*{_SUFFIX}")):
+            if (settings := ask(path, "settings", Settings)) is not None:
+                return settings  # type: ignore[no-any-return]
+    return None
+
+
+def last_good(path: Path | None) -> Settings | None:
+    """For a file that does not load: the settings of the node that was started from it."""
+    from trunkline.config.source import state_dir
+
+    settings = recall(state_dir(path)) if path else None
+    return settings if settings and _same(settings.config_file, path) else None
+
+
+def current(path: Path | None) -> Settings:
+    """The running node's settings or, if it does not run, the file's."""
+    try:
+        settings = load(path)
+    except SettingError:
+        if kept := last_good(path):
+            return kept
+        raise
+    return recall(settings.state_dir) or settings
+
+
+def _same(one: Path | None, other: Path | None) -> bool:
+    return one is not None and other is not None and one.resolve() == other.resolve()

@@ -1,0 +1,147 @@
+"""Reads a client's `mcpServers` file (Claude Desktop, Cursor, VS Code) into our server blocks."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from trunkline.config.convert import convert
+from trunkline.config.source import STRING, read_text
+from trunkline.core.settings.kinds import FileError, SettingError
+from trunkline.core.settings.upstreams import HttpServer, StdioServer
+
+_COMMENT = re.compile(rf"{STRING}|(//[^\n]*|/\*.*?\*/)", re.DOTALL)
+_LAST_COMMA = re.compile(rf"{STRING}|(,)(?=\s*[\]}}])")
+_VARIABLE = re.compile(r"\$\{([^{}]*)\}")
+_ENV_LINE = re.compile(
+    r"""\s*(?:export\s+)?([\w.-]+)\s*=\s*(?:"(.*)"|'(.*)'|(.*?))(?:\s+#.*)?\s*"""
+)
+_KINDS = {"stdio_servers": StdioServer, "http_servers": HttpServer}
+
+
+def merge(file: Path, values: dict[str, Any], base: Path) -> dict[str, str]:
+    """Add the file's servers to `values`. Returns why each one that cannot be used was left out.
+
+    The file belongs to another program, so keys that we do not know are ignored.
+    """
+    text = read_text(file)
+    refused = {}
+    for key, entry in _entries(file, text).items():
+        own = {
+            table: blocks.pop(key)
+            for table in _KINDS
+            if isinstance(blocks := values.get(table), dict) and isinstance(blocks.get(key), dict)
+        }
+        added = {name: value for block in own.values() for name, value in block.items()}
+        disabled = isinstance(entry, dict) and entry.get("disabled") is True
+        if not convert(bool, added.get("enable", str(not disabled)), f"{key}.enable", base):
+            continue
+        try:
+            table, block = _block(entry, added, file)
+            convert(_KINDS[table], block | {"command" if "args" in block else "url": ""}, "", base)
+        except SettingError as error:
+            found = re.search(rf"{re.escape(json.dumps(key, ensure_ascii=False))}\s*:\s*\{{", text)
+            line = text.count("\n", 0, found.start()) + 1 if found else None
+            refused[key] = str(FileError(file, line, f"{key}: {error}"))
+            continue
+        for name, value in added.items():
+            both = isinstance(value, dict) and isinstance(block.get(name), dict)
+            block[name] = block[name] | value if both else value
+        if isinstance(values.setdefault(table, {}), dict):
+            values[table][key] = block
+    return refused
+
+
+def _entries(file: Path, text: str) -> dict[str, Any]:
+    for pattern in _COMMENT, _LAST_COMMA:  # Blanked in place, so that lines keep their numbers.
+        text = pattern.sub(lambda m: re.sub(r"[^\n]", " ", m[0]) if m[1] else m[0], text)
+    try:
+        document = json.loads(text, parse_int=str, parse_float=str)
+    except json.JSONDecodeError as error:
+        raise FileError(file, error.lineno, f"{error.msg} (column {error.colno})") from None
+    except RecursionError:
+        raise FileError(file, None, "is nested too deeply") from None
+    if isinstance(document, dict):
+        nested = document.get("mcp")  # VS Code's settings.json.
+        for holder in document, nested if isinstance(nested, dict) else {}:
+            entries = holder.get("mcpServers", holder.get("servers"))
+            if isinstance(entries, dict):
+                return entries
+    raise FileError(file, None, 'has no "mcpServers" or "servers" object')
+
+
+def _block(entry: Any, added: dict[str, Any], file: Path) -> tuple[str, dict[str, Any]]:
+    """An entry as one of our blocks, less what our own file gives instead."""
+    if not isinstance(entry, dict):
+        raise SettingError("entry", "must be an object")
+    workspace = file.parent.parent if file.parent.name in (".vscode", ".cursor") else file.parent
+
+    def take(name: str) -> Any:
+        value, ours = entry.get(name), added.get(name)
+        if isinstance(value, dict) and isinstance(ours, dict):
+            value = {inner: item for inner, item in value.items() if inner not in ours}
+        elif ours is not None:
+            return None
+        return _expand(value, name, workspace)
+
+    block: dict[str, Any]
+    if entry.get("command"):
+        table = "stdio_servers"
+        block = {"command": take("command"), "args": take("args") or [], "env": take("env") or {}}
+        if env_file := take("envFile"):
+            block["env"] = _env_file(convert(Path, env_file, "envFile", workspace)) | convert(
+                dict[str, str], block["env"], "env", workspace
+            )
+        block["cwd"] = str(convert(Path, take("cwd") or ".", "cwd", workspace))
+    elif entry.get("url") or entry.get("serverUrl"):
+        table = "http_servers"
+        block = {"url": take("url") or take("serverUrl"), "headers": take("headers")}
+        block["transport"] = "sse" if entry.get("type") == "sse" else None
+    else:
+        raise SettingError("entry", 'needs "command" or "url"')
+    return table, {name: value for name, value in block.items() if value is not None}
+
+
+def _expand(value: Any, key: str, workspace: Path) -> Any:
+    def replace(found: re.Match[str]) -> str:
+        name = found[1]
+        known = {
+            "workspaceFolder": str(workspace),
+            "workspaceFolderBasename": workspace.name,
+            "userHome": str(Path.home()),
+            "pathSeparator": "/",
+            "/": "/",
+        }
+        if name in known:
+            return known[name]
+        if name.startswith(("input:", "command:", "config:")):
+            cause = f"{found[0]} needs the editor to answer it; use ${{env:NAME}} or envFile"
+            raise SettingError(key, cause)
+        variable, has_default, default = name.removeprefix("env:").partition(":-")
+        if variable in os.environ or has_default:
+            return os.environ.get(variable) or default
+        if key == "args" and not name.startswith("env:"):
+            return found[0]  # It may be meant for a shell.
+        raise SettingError(key, f"the environment variable {variable} is not set")
+
+    if isinstance(value, dict):
+        items = ((name, item) for name, item in value.items() if item is not None)
+        return {name: _expand(item, f"{key}.{name}", workspace) for name, item in items}
+    if isinstance(value, list):
+        return [_expand(item, key, workspace) for item in value]
+    if isinstance(value, bool):
+        return json.dumps(value)
+    return value and _VARIABLE.sub(replace, value)
+
+
+def _env_file(path: Path) -> dict[str, str]:
+    variables = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if found := _ENV_LINE.fullmatch(line):
+            variables[found[1]] = (
+                (found[2] or "").replace("\\n", "\n") or found[3] or found[4] or ""
+            )
+        elif line.strip() and not line.lstrip().startswith("#"):
+            raise FileError(path, number, "expected NAME=value")
+    return variables

@@ -1,0 +1,103 @@
+"""The text of a configuration file: its values, and the line that each is on."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import hocon
+from hocon._internal.lexer.lexer import tokenize
+from hocon._internal.parser.ast import AstObject
+from hocon._internal.parser.parser import parse_tokens
+
+from trunkline.core.settings.kinds import FileError
+
+STRING = r'"(?:\\.|[^"\\\n])*"'
+# The gateway plugin writes pairs as {"KEY", "value"}, which is not HOCON. Strings and comments
+# are matched first, so that nothing inside them changes.
+_PAIR = re.compile(rf'""".*?"""|{STRING}|(?:#|//)[^\n]*|(\{{\s*{STRING}\s*),', re.DOTALL)
+
+
+class Written(str):
+    """A number or boolean that keeps its spelling, since `1.10` and `007` may be meant as text."""
+
+    value: Any
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise FileError(path, None, f"cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FileError(path, line, "is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse(path: Path) -> dict[str, Any]:
+    try:
+        config = hocon.parse(_hocon(path), base_dir=str(path.parent))
+    except (hocon.ParseError, hocon.ResolveError) as error:
+        raise FileError(Path(error.file or path), error.line, _explain(error)) from None
+    except hocon.ConfigError:
+        raise FileError(path, 1, "must hold `key = value` lines, not a list") from None
+    except (OSError, UnicodeError) as error:
+        raise FileError(path, None, f"an included file cannot be read: {error}") from None
+    return {key: _plain(config.get_value(json.dumps(key))) for key in config}
+
+
+def state_dir(path: Path) -> Path:
+    """Where a file that does not load most likely keeps its state."""
+    pattern = rf"^\s*state_dir\s*[=:]\s*({STRING}|[^\s#]+)"
+    with suppress(FileError):
+        if found := re.findall(pattern, read_text(path), re.MULTILINE):
+            return path.parent / Path(found[-1].strip('"')).expanduser()
+    return path.parent / ".trunkline"
+
+
+def line_of(path: Path, key: str) -> int | None:
+    """The line that sets a dotted key or, failing that, the closest block around it."""
+    with suppress(hocon.ParseError, FileError):
+        places = _places(parse_tokens(tokenize(_hocon(path))), "")
+        around = [
+            (min(len(name), len(key)), line)
+            for name, line in places
+            if f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
+        ]
+        if around:
+            return max(around)[1]
+    return None
+
+
+def _hocon(path: Path) -> str:
+    return _PAIR.sub(lambda found: f"{found[1]}:" if found[1] else found[0], read_text(path))
+
+
+def _places(node: object, prefix: str) -> Iterator[tuple[str, int]]:
+    if isinstance(node, AstObject):
+        for field in node.fields:
+            name = prefix + ".".join(field.key)
+            yield name, field.pos.line
+            yield from _places(field.value, f"{name}.")
+
+
+def _plain(node: hocon.HoconValue | None) -> Any:
+    if isinstance(node, hocon.HoconObject):
+        return {key: _plain(value) for key, value in node.fields.items()}
+    if isinstance(node, hocon.HoconArray):
+        return [_plain(item) for item in node.items]
+    if node is None or node.value_type == "null":
+        return None
+    if node.value_type == "string":
+        return node.raw
+    written = Written(node.raw)
+    written.value = node.raw == "true" if node.value_type == "boolean" else hocon.as_number(node)
+    return written
+
+
+def _explain(error: hocon.ParseError | hocon.ResolveError) -> str:
+    if isinstance(error, hocon.ResolveError) and "could not resolve" in str(error):
+        return f"the environment variable {error.path} is not set"
+    return str(error)

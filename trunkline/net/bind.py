@@ -1,0 +1,21 @@
+"""Opens a listening socket. Apart from `listen`, so that `run` needs neither gevent nor a log."""
+
+import errno
+import socket
+
+from trunkline.core.settings.kinds import SettingError
+
+BACKLOG = 4096
+
+
+def bind(key: str, host: str, port: int) -> socket.socket:
+    """Listen on the address that the setting `key` gives, or say why that is not possible."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise SettingError(key, f"cannot listen on {host}:{port}: {error.strerror}") from None
+        hint = " (a system Mosquitto often holds it)" if port == 1883 else ""
+        cause = f"port {port} on {host} is in use{hint}; stop what holds it, or choose another"
+        raise SettingError(key, cause) from None
