@@ -78,8 +78,9 @@ class Device(Peer):
         self._publish(self._topic(Kind.SERVER_CAPABILITY), notification)
 
     def _on_message(self, topic: Topic, message: MQTTMessage) -> None:
+        payload = bytes(message.payload)
         try:
-            method = jsonrpc.parse(message.payload).method
+            method = jsonrpc.parse(payload).method
         except jsonrpc.RpcError:
             method = ""
         cid = topic.cid
@@ -94,7 +95,7 @@ class Device(Peer):
         elif topic.kind is not Kind.RPC:
             return
         session = self._sessions.get(cid)
-        if session and (call := session.receive(message.payload)):
+        if session and (call := session.receive(payload)):
             call.handler.lane.submit(call)
 
     def _open(self, cid: str) -> None:

@@ -71,6 +71,7 @@ class ToolType:
     @overload
     def tool(
         self,
+        /,
         *,
         name: str | None = None,
         title: str | None = None,
@@ -109,7 +110,12 @@ class ToolType:
 
     @overload
     def prompt(
-        self, *, name: str | None = None, title: str | None = None, description: str | None = None
+        self,
+        /,
+        *,
+        name: str | None = None,
+        title: str | None = None,
+        description: str | None = None,
     ) -> Callable[[F], F]: ...
 
     def prompt(

@@ -58,13 +58,13 @@ class Host:
         batches = idle = 0
         while not self._ended:
             time.sleep(TICK_SECONDS)
-            current = tuple(self._inline)
+            current, count = tuple(self._inline), self._batches
             if current and current == seen and self._inline.pop(current[0], False):
                 self._reader = 0
                 current[0].handler.lane.adopt()
                 spawn(self._read)
-            idle = 0 if current or batches != self._batches else idle + 1
-            seen, batches = current, self._batches
+            idle = 0 if current or batches != count else idle + 1
+            seen, batches = current, count
             if idle > IDLE_TICKS:
                 self._busy.clear()
                 if batches == self._batches and not (self._inline or self._ready or self._ended):
