@@ -45,7 +45,7 @@ def holds(where, fields=FIELDS):
         "order = 7 and order < 10 and '1.5' > 1",
         "order > '10'",
         "clean_start and clean_start = true and clean_start = 'true'",
-        "'a/b/c' =~ 'a/+/#'",
+        "'a/b/c' =~ 'a/+/#' and 'a' =~ 'a/#' and 'a' =~ '+' and 'a/b' =~ concat('a', '/+')",
         "username IN ('a', 'user-1') and username not in ('a') and keepalive in (30 * 2)",
         "NOT username IN ('a')",
         "'ops' IN claims.realm_access.roles and 'root' NOT IN claims.realm_access.roles",

@@ -1,5 +1,6 @@
 """Compiles a condition into closures over a subject's fields."""
 
+import re
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
@@ -18,6 +19,7 @@ from trunkline.core.rules.values import (
     getter,
     show,
 )
+from trunkline.core.topics import matches
 
 MAX_DEPTH = 40
 MAX_TERMS = 10_000  # With each use of an alias counted in full.
@@ -110,6 +112,8 @@ class Condition:
     def _compare(self, _: Node, first: Node, token: str, second: Node) -> Evaluate:
         left, right, symbol = self._compile(first), self._compile(second), str(token)
         on_text, compare = operators.COMPARISONS[symbol], operators.compare
+        if symbol == "=~" and second.data == "string":
+            on_text = _topic_test(_constant(second))
 
         def comparison(fields: Fields) -> Any:
             a, b = left(fields), right(fields)
@@ -172,7 +176,9 @@ class Condition:
 
     def _call(self, node: Node, token: str, *parts: Node) -> Evaluate:
         name = token.lower()
-        function = _regex_match(node, parts) if name == "regex_match" else FUNCTIONS.get(name)
+        function = FUNCTIONS.get(name)
+        if name == "regex_match":
+            function, parts = _regex_match(node, parts), parts[:1]
         if function is None:
             near = get_close_matches(name, [*FUNCTIONS, "regex_match"], 1)
             hint = f"; did you mean {near[0]}?" if near else ""
@@ -199,6 +205,12 @@ class Condition:
         return call
 
 
+def _topic_test(pattern: str) -> operators.Binary:
+    """Most names differ from a filter before its first wildcard, which is quick to see."""
+    start = re.split(r"/?[+#]", pattern)[0]
+    return lambda name, _: name.startswith(start) and matches(pattern, name)
+
+
 def _regex_match(node: Node, parts: tuple[Node, ...]) -> Function:
     if len(parts) != 2 or parts[1].data != "string":
         raise BadRule(node.meta.start_pos, "regex_match takes a value and a pattern in quotes")
@@ -207,7 +219,7 @@ def _regex_match(node: Node, parts: tuple[Node, ...]) -> Function:
     except ValueError:
         cause = "this pattern is invalid or too large, or has look-around or a back-reference"
         raise BadRule(parts[1].meta.start_pos, cause) from None
-    return Function(lambda string, _: search(string), (str, str))
+    return Function(search, (str,))
 
 
 def _parts(node: Node) -> list[Any]:
