@@ -1,0 +1,203 @@
+"""A connection's way from its first byte to its CONNACK."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from trunkline.core import topics
+from trunkline.core.gate import acl, handshake, packets
+from trunkline.core.gate.handshake import Connect
+from trunkline.core.gate.messages import Denied
+from trunkline.core.gate.packets import Properties, Reason, Refusal
+from trunkline.core.gate.relay import Relay
+from trunkline.core.gate.site import Caller
+from trunkline.net.mqtt.dialer import size_limit
+from trunkline.net.mqtt.leg import Leg
+from trunkline.net.tls import TlsStream
+from trunkline.services.gate.logins import Login
+from trunkline.services.gate.uplink import Dial
+from trunkline.services.gate.visitor import Visitor
+
+if TYPE_CHECKING:
+    from trunkline.services.gate.gate import Gate
+
+MAX_CONNECT_SIZE = 128 * 1024
+PATIENCE = 60.0  # Seconds from CONNECT to CONNACK.
+
+
+class Admission:
+    """Every check comes before the broker hears of the connection.
+
+    So one that is refused displaces nobody, and leaves no will.
+    """
+
+    def __init__(self, gate: Gate, leg: Leg, peer: tuple[str, int], sockname: str) -> None:
+        self._gate, self._leg, self._peer, self._sockname = gate, leg, peer, sockname
+        self._version = 0  # Unknown: nothing can be answered.
+        self._connect = Connect("", 0)
+        self._visitor: Visitor | None = None  # Set once it holds its id.
+        self._identity = ""
+        self._added: Properties = []  # To CONNACK.
+        self._epoch = gate.epoch
+        self._over = False
+        leg.on_read, leg.on_end = self._on_read, self._refuse
+        timeout = gate.process.settings.mqtt_connect_timeout
+        self._cancel_timer = gate.scope.later(timeout, partial(self._refuse, None))
+
+    def _wanted(self) -> bool:
+        return not self._over
+
+    def _then(self, step: Callable[[Any], None]) -> Callable[[Any], None]:
+        """A callback for the next step, which ends the admission if given or raising a Refusal."""
+
+        def run(outcome: object) -> None:
+            try:
+                if isinstance(outcome, Refusal):
+                    self._refuse(outcome)
+                elif not self._over:
+                    step(outcome)
+            except Refusal as refusal:
+                self._refuse(refusal)
+
+        return partial(self._gate.scope.run, run)
+
+    def _on_read(self) -> None:
+        leg = self._leg
+        start = leg.frames[0][0] if leg.frames else leg.framer.partial
+        if start and (start[0] & 0xF0 != packets.CONNECT or len(start) > MAX_CONNECT_SIZE):
+            raise Refusal(Reason.PROTOCOL_ERROR, "the first packet is not a CONNECT of a sane size")
+        if not leg.frames:
+            return
+        frame = leg.frames.pop(0)
+        leg.on_read = leg.stream.pause  # What follows waits for the verdict.
+        self._cancel_timer()
+        busy = Refusal(Reason.BUSY, "the connection could not be set up in time")
+        self._cancel_timer = self._gate.scope.later(PATIENCE, partial(self._refuse, busy))
+        self._version = handshake.read_version(*frame)
+        connect = self._connect = handshake.read_connect(*frame)
+        if connect.number(packets.AUTH_METHOD) is not None:
+            raise Refusal(Reason.BAD_AUTH_METHOD, "enhanced authentication is not offered")
+        if not connect.client_id and connect.version == 5:
+            connect.client_id = secrets.token_hex(8)
+            self._added.append((packets.ASSIGNED_ID, packets.sized(connect.client_id.encode())))
+        certificate = leg.stream.peer_certificate() if isinstance(leg.stream, TlsStream) else None
+        done = self._then(self._authenticated)
+        self._gate.logins.authenticate(connect, certificate, self._peer[0], self._wanted, done)
+
+    def _authenticated(self, login: Login) -> None:
+        gate, connect = self._gate, self._connect
+        if login.means != "broker":
+            self._identity = login.identity
+        elif not gate.uplink.checks_passwords:
+            raise Refusal(Reason.UNAVAILABLE, "the broker cannot vouch for users at present")
+        gate.logins.check_id(login, connect.client_id)
+        limit = size_limit(gate.process.settings)
+        limit = min(limit, connect.number(packets.MAXIMUM_SIZE) or limit)
+        relay = Relay(gate.site, Caller(connect.client_id, login.identity), connect.version, limit)
+        visitor = Visitor(gate, login, self._fields(login), relay)
+        side, declared = self._side()
+        if connect.version != 5:
+            relay.barred = "MCP over MQTT needs MQTT 5"
+        elif not topics.is_id(connect.client_id):
+            relay.barred = "an MCP client id has at most 256 characters and none of / + #"
+            relay.barred += ", and is not `presence` or `capability`"
+            if side:
+                raise Refusal(Reason.BAD_CLIENT_ID, relay.barred)
+        elif not side and connect.number(packets.SESSION_EXPIRY):
+            relay.barred = f"a lasting session must give {topics.COMPONENT_TYPE} in CONNECT"
+        dial = self._then(lambda _: self._dial(visitor))
+        if side and not relay.barred:
+            visitor.authorize(side, dial, declared=declared)
+        else:
+            dial(None)
+
+    def _fields(self, login: Login) -> dict[str, Any]:
+        host, port = self._peer
+        now = int(time.time() * 1000)
+        known = {
+            "username": login.name,
+            "claims": login.claims,
+            "peername": f"{host}:{port}",
+            "sockname": self._sockname,
+            "connected_at": now,
+            "timestamp": now,
+            "event": "client.connected",
+            "node": self._gate.process.settings.node_name,
+        }
+        return self._connect.fields() | {k: v for k, v in known.items() if v is not None}
+
+    def _side(self) -> tuple[acl.Side | None, bool]:
+        """What it is, and whether it said so. The Erlang SDK shows it only by its will."""
+        connect = self._connect
+        match connect.user_properties().get(topics.COMPONENT_TYPE):
+            case "mcp-client":
+                return "mcp-client", True
+            case "mcp-server":
+                return "mcp-server", True
+        topic = topics.parse(connect.will.topic.decode()) if connect.will else None
+        return acl.side_of(topic, connect.client_id, publishes=True) if topic else None, False
+
+    def _dial(self, visitor: Visitor) -> None:
+        connect, relay = self._connect, visitor.relay
+        try:
+            connect.will = relay.will(connect.will)
+        except Denied as denial:
+            raise Refusal(Reason.NOT_AUTHORIZED, f"the will is refused: {denial}") from None
+        dropped = [packets.ALIAS_MAXIMUM, packets.MAXIMUM_SIZE]
+        if relay.guard:
+            self._added += relay.guard.suggestions()
+            # A session that outlived its connection would bring old calls to the next one.
+            connect.clean_start = True
+            dropped.append(packets.SESSION_EXPIRY)
+            if connect.number(packets.SESSION_EXPIRY):
+                self._added.append((packets.SESSION_EXPIRY, bytes(4)))
+        connect.properties = packets.without(connect.properties, *dropped)
+        connect.properties.append((packets.MAXIMUM_SIZE, relay.size_limit.to_bytes(4)))
+        self._gate.claim(visitor)
+        self._visitor = visitor
+        verified = visitor.login.means not in ("nothing", "broker")
+        self._gate.uplink.dial(Dial(connect, verified, self._wanted, self._dialled))
+
+    def _dialled(self, broker: Leg | None) -> None:
+        self._then(self._answer)(broker)
+        if broker and self._visitor is None:
+            broker.end()
+
+    def _answer(self, broker: Leg | None) -> None:
+        visitor, gate = self._visitor, self._gate
+        if broker is None or visitor is None:
+            raise Refusal(Reason.UNAVAILABLE, "the broker cannot be reached")
+        connack, body = broker.frames.pop(0)
+        if reason := handshake.connack_reason(connack, body):
+            self._leg.write(connack)
+            self._version = 0
+            raise Refusal(Reason.NOT_AUTHORIZED, f"the broker refused it (code {reason:#x})")
+        if broker.stream.closed:
+            raise Refusal(Reason.UNAVAILABLE, "the broker closed the connection")
+        if self._version == 5:
+            limit = size_limit(gate.process.settings)
+            connack = handshake.complete_connack(connack, body, limit, self._added)
+        self._over = True
+        self._cancel_timer()
+        self._leg.write(connack)
+        gate.admit(visitor, self._leg, broker, outdated=self._epoch != gate.epoch)
+
+    def _refuse(self, refusal: Refusal | None) -> None:
+        """None: the peer has gone, or never spoke."""
+        if self._over:
+            return
+        self._over = True
+        self._cancel_timer()
+        answered = refusal and self._version
+        self._leg.end(handshake.refuse(self._version, refusal) if refusal and answered else b"")
+        if self._visitor:
+            self._gate.release(self._visitor)
+            self._visitor = None
+        caller = Caller(self._connect.client_id[:256], self._identity)
+        self._gate.turn_away(
+            caller, self._connect.username, self._peer[0], refusal, self._leg.cause
+        )

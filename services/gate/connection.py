@@ -1,0 +1,180 @@
+"""An admitted connection: its two sockets, and the pace at which each is read."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING
+
+from trunkline.core.gate import packets
+from trunkline.core.gate.packets import Frame, Reason, Refusal
+from trunkline.core.gate.relay import NeedsGuard
+from trunkline.net.mqtt.leg import Leg
+from trunkline.services.gate.outbox import HIGH_WATER, Outbox
+from trunkline.services.gate.visitor import Visitor
+
+if TYPE_CHECKING:
+    from trunkline.services.gate.gate import Gate
+
+RATE, BURST = 2000.0, 10_000.0  # Of the relay's credit: a second, and at most.
+MAX_UNREAD_ANSWERS = 2**20  # Bytes of the gate's own that may wait for a client.
+MAX_LAG = 60.0
+
+
+class Connection:
+    """Handles all the packets of one read, then writes once to each side."""
+
+    __slots__ = (
+        "_broker",
+        "_cancel_expiry",
+        "_client",
+        "_gate",
+        "_held",
+        "_outbox",
+        "_refilled",
+        "_relay",
+        "_unread",
+        "_waiting",
+        "closed",
+        "visitor",
+    )
+
+    def __init__(self, gate: Gate, visitor: Visitor, client: Leg, broker: Leg) -> None:
+        self._gate, self.visitor, self._relay = gate, visitor, visitor.relay
+        self._client, self._broker = client, broker
+        self._outbox = Outbox(client, broker, self._expired if self._relay.version == 5 else None)
+        self.closed = False
+        self._waiting = False  # For the rules, or for credit: the client is not read meanwhile.
+        self._held = self._unread = 0
+        self._refilled = -inf
+        self._cancel_expiry: Callable[[], object] | None = None
+
+    def start(self) -> None:
+        client, broker = self._client, self._broker
+        client.on_read, client.on_end = self._from_client, self.close
+        broker.on_read, broker.on_end = self._from_broker, self.close
+        client.stream.on_drain, broker.stream.on_drain = self._client_drained, self._resume
+        if (expires := self.visitor.login.expires) < inf:
+            over = partial(self.close, Refusal(Reason.NOT_AUTHORIZED, "the credentials expired"))
+            self._cancel_expiry = self._gate.scope.later(max(expires - time.time(), 0), over)
+        self._attempt(self._from_broker)
+        self._resume()
+
+    def close(self, refusal: Refusal | None = None) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        if self._cancel_expiry:
+            self._cancel_expiry()
+        self._broker.end(b"".join(self._relay.leave()))
+        says_why = refusal and self._relay.version == 5
+        self._client.end(packets.disconnect(refusal) if refusal and says_why else b"")
+        self._gate.held -= self._held
+        self._gate.dismiss(self, refusal)
+
+    def check_lag(self) -> None:
+        if self._outbox.lag > MAX_LAG:
+            self.close(
+                Refusal(Reason.QUOTA_EXCEEDED, f"it is over {MAX_LAG:g} s behind in reading")
+            )
+
+    def _attempt(self, step: Callable[[], None]) -> None:
+        try:
+            if not self.closed:
+                step()
+        except Refusal as refusal:
+            self.close(refusal)
+
+    def _from_client(self) -> None:
+        client, relay = self._client, self._relay
+        frames, client.frames = client.frames, []
+        to_broker: list[bytes] = []
+        to_client: list[bytes] = []
+        need = None
+        try:
+            for index, frame in enumerate(frames):  # noqa: B007
+                relay.from_client(frame, to_broker, to_client)
+        except NeedsGuard as signal:
+            client.frames, need = frames[index:], signal.side
+        finally:
+            if to_broker:
+                self._outbox.pings += to_broker.count(packets.PING)
+                self._broker.write(b"".join(to_broker))
+        self._gate.packets += len(frames)
+        if to_client:
+            self._answer(to_client)
+        if need:
+            self._waiting = True
+            client.stream.pause()
+            self.visitor.authorize(need, partial(self._gate.scope.run, self._authorized))
+        elif relay.credit < 0:
+            self._refill()
+        elif self._broker.stream.backlog > HIGH_WATER:
+            client.stream.pause()
+        self._account()
+
+    def _from_broker(self) -> None:
+        broker, relay = self._broker, self._relay
+        frames, broker.frames = broker.frames, []
+        to_broker: list[bytes] = []
+        to_client: list[bytes] = []
+        for frame in frames:
+            relay.from_broker(frame, to_broker, to_client)
+        self._gate.packets += len(frames)
+        if relay.credit > BURST:
+            relay.credit = BURST
+        if to_client:
+            self._outbox.put(to_client, self._gate.pulse.beat())
+        if to_broker:
+            broker.write(b"".join(to_broker))
+        self._account()
+
+    def _answer(self, answers: list[bytes]) -> None:
+        self._outbox.put([answer for answer in answers if answer])
+        self._unread = self._unread + sum(map(len, answers)) if self._outbox.size else 0
+        if self._unread > MAX_UNREAD_ANSWERS:
+            raise Refusal(Reason.QUOTA_EXCEEDED, "it keeps sending, and does not read the answers")
+
+    def _account(self) -> None:
+        held = self._client.held + self._broker.held + self._outbox.size
+        if held != self._held and not self.closed:
+            grew = held > max(self._held, HIGH_WATER)
+            self._gate.held += held - self._held
+            self._held = held
+            if grew and self._gate.held > self._gate.max_held:
+                raise Refusal(Reason.BUSY, "the gate holds too many large messages at present")
+
+    def _authorized(self, refusal: Refusal | None) -> None:
+        if refusal and refusal.reason is Reason.UNAVAILABLE:
+            self.close(refusal)
+        elif refusal:
+            self._relay.barred = refusal.cause
+        self._stop_waiting()
+
+    def _refill(self) -> None:
+        relay, now = self._relay, time.monotonic()
+        relay.credit = min(relay.credit + (now - self._refilled) * RATE, BURST)
+        self._refilled = now
+        if relay.credit < 0:
+            self._waiting = True
+            self._client.stream.pause()
+            self._gate.scope.later(0.01 - relay.credit / RATE, self._stop_waiting)
+
+    def _stop_waiting(self) -> None:
+        self._waiting = False
+        self._resume()
+
+    def _resume(self) -> None:
+        if not self._waiting and not self.closed and self._broker.stream.backlog <= HIGH_WATER:
+            self._client.stream.resume()
+            self._attempt(self._from_client)
+
+    def _client_drained(self) -> None:
+        self._outbox.flush()
+        self._attempt(self._account)
+
+    def _expired(self, frame: Frame) -> None:
+        self._gate.expired += 1
+        self._broker.write(self._relay.decline(frame))

@@ -1,0 +1,1 @@
+"""What the gate does to MQTT packets, apart from its sockets."""

@@ -1,0 +1,216 @@
+"""The guard of a connection that is an MCP client."""
+
+from contextlib import suppress
+
+from msgspec import Raw
+
+from trunkline.core import jsonrpc, topics, vouch
+from trunkline.core.gate import acl, messages, packets
+from trunkline.core.gate.guard import Guard, read_topic, signature
+from trunkline.core.gate.messages import Checked, Denied, Presence
+from trunkline.core.gate.packets import Properties, Publish
+from trunkline.core.gate.site import Caller, Event, Site
+from trunkline.core.grant import Grant
+from trunkline.core.roles import UNRESTRICTED, Role
+from trunkline.core.topics import OWN_ID_PREFIX, Kind, Topic
+
+NAME_FILTERS, RBAC = "MCP-SERVER-NAME-FILTERS", "MCP-RBAC"
+MAX_WATCHED_CALLS = 4096  # Past it, the oldest is audited as `unknown`.
+MAX_HOSTED_SESSIONS = 4096
+
+_GOODBYE = jsonrpc.notification(messages.DISCONNECTED)
+_ROOTS_CHANGED = "notifications/roots/list_changed"
+# TypeScript devices ignore a request whose id is falsy, and Python clients start at 0.
+_STAND_INS = {b"0": b'"_tl:0"', b'""': b'"_tl:"'}
+_STOOD_FOR = {stand_in: original for original, stand_in in _STAND_INS.items()}
+
+
+class ClientGuard(Guard):
+    __slots__ = ("_calls", "_hosted_sessions", "_present")
+    side = "mcp-client"
+
+    def __init__(self, site: Site, caller: Caller, grant: Grant, *, declared: bool) -> None:
+        super().__init__(site, caller, grant, declared=declared)
+        self._calls: dict[tuple[str, bytes], tuple[Event, float]] = {}  # By device and request id.
+        self._hosted_sessions: set[Topic] = set()
+        self._present = False  # Whether a server may hold a session with it.
+        self.regrant(grant)
+
+    def suggestions(self) -> Properties:
+        found = []
+        if self.grant.filters is not None:
+            found.append((NAME_FILTERS, jsonrpc.encode(self.grant.filters)))
+        if self.grant.roles is not None:
+            roles = [{"server_name": name, "role_name": role} for name, role in self.grant.roles]
+            found.append((RBAC, jsonrpc.encode(roles)))
+        return [packets.user_property(name, value.decode()) for name, value in found]
+
+    def will(self, will: Publish | None) -> Publish:
+        """Always the specification's: Erlang's is empty and retained, and Python's malformed."""
+        own = Topic(Kind.CLIENT_PRESENCE, cid=self.caller.client_id)
+        if will and read_topic(will.topic) != own:
+            raise Denied("a client's will must be on its own presence topic")
+        return self._notice(own, _GOODBYE, will.first & packets.QOS if will else 0)
+
+    def leave(self) -> list[Publish]:
+        for call in list(self._calls):
+            self._end_call(call, "unknown")
+        return [self.will(None)] if self._present else []
+
+    def answer(self, message: Publish, cause: str) -> Publish | None:
+        with suppress(Denied):
+            topic, cid = read_topic(message.topic), self.caller.client_id
+            request_id = messages.describe(message.payload)[0]
+            if request_id and topic.kind in (Kind.CONTROL, Kind.RPC) and topic.cid in ("", cid):
+                error = jsonrpc.RpcError(jsonrpc.DENIED, f"Denied: {cause}")
+                return Publish(
+                    topic._replace(kind=Kind.RPC, cid=cid).text().encode(),
+                    jsonrpc.response(request_id, error.body(), is_error=True),
+                    packets.write_properties(signature("mcp-server", topic.sid)),
+                )
+        return None
+
+    def _may_publish(self, topic: Topic) -> Topic:
+        if not acl.client_may_publish(topic, self.caller.client_id, self.grant):
+            raise Denied("a client may publish only under its own id, to servers in its filters")
+        return self._genuine(topic)
+
+    def _may_receive(self, topic: Topic) -> Topic:
+        if not acl.client_may_receive(topic, self.caller.client_id, self.grant):
+            raise Denied("not for this client")
+        return self._genuine(topic)
+
+    def _may_subscribe(self, wanted: Topic) -> Topic:
+        # The Erlang SDK ignores the suggested filters, and stops if its own is refused. It is
+        # told of no more servers for asking, since every delivery is checked.
+        if wanted.kind is Kind.SERVER_PRESENCE and not self.declared:
+            return wanted
+        if not acl.client_may_receive(wanted, self.caller.client_id, self.grant):
+            raise Denied("a client may subscribe only under its own id, and within its filters")
+        return wanted
+
+    def _genuine(self, topic: Topic) -> Topic:
+        if not topic.sid.startswith(OWN_ID_PREFIX) and self.site.is_hosted(topic.name):
+            raise Denied(f"{topic.name!r} is a hosted server, and this is not its id")
+        return topic
+
+    def _role(self, topic: Topic, defined: tuple[Role, ...] | None = None) -> Role:
+        if self.grant.roles is None:
+            return UNRESTRICTED
+        role = self.grant.role(topic.name, self.site.roles(topic) if defined is None else defined)
+        if role is None:
+            raise Denied(f"this client has no role that {topic.name!r} defines")
+        return role
+
+    def _check(self, message: Publish, topic: Topic) -> None:
+        if topic.kind is Kind.RPC:
+            self._check_rpc(message, topic)
+        elif topic.kind is Kind.CONTROL:
+            self._check_initialize(message, topic)
+        elif topic.kind is Kind.CLIENT_PRESENCE:
+            if message.payload and messages.read(message.payload).method != messages.DISCONNECTED:
+                raise Denied(f"a client's presence topic takes only {messages.DISCONNECTED}")
+            message.payload, self._present = _GOODBYE, False
+        elif messages.read(message.payload).method == _ROOTS_CHANGED:
+            message.payload = jsonrpc.notification(_ROOTS_CHANGED)
+        else:  # Python devices run whatever arrives here.
+            raise Denied(f"a client's capability topic takes only {_ROOTS_CHANGED}")
+
+    def _check_initialize(self, message: Publish, topic: Topic) -> None:
+        self._role(topic)
+        request = messages.read(message.payload)
+        if request.method != "initialize" or "id" not in request.fields:
+            raise Denied("a control topic takes only an initialize request")
+        message.payload = messages.rewrite(request, message.payload)
+        self._present = True
+        if not topic.sid.startswith(OWN_ID_PREFIX):
+            self._address(message, request)
+            return
+        if len(self._hosted_sessions) >= MAX_HOSTED_SESSIONS:
+            self._hosted_sessions.pop()
+        cid = self.caller.client_id
+        self._hosted_sessions.add(topic._replace(kind=Kind.RPC, cid=cid))
+        proof = vouch.vouch(self.site.vouch_key, self.caller.identity, topic.text(), cid)
+        vouched = packets.user_property(topics.VOUCHED_IDENTITY, proof)
+        message.properties += packets.write_properties([vouched])
+
+    def _check_rpc(self, message: Publish, topic: Topic) -> None:
+        if message.first & packets.DUPLICATE:
+            raise Denied("it was sent before a reconnect, and may have run; it is not sent again")
+        role = self._role(topic)
+        hosted = topic.sid.startswith(OWN_ID_PREFIX)
+        if hosted and topic not in self._hosted_sessions:
+            # A session under this id that is still open could be another user's.
+            raise Denied("send initialize first")
+        if hosted and role is UNRESTRICTED:
+            return  # The connector reads it, and audits it.
+        request = messages.read(message.payload)
+        messages.authorize(request, role)
+        message.payload = messages.rewrite(request, message.payload)
+        if not hosted:
+            self._present = True
+            self._address(message, request)
+            if request.method == "tools/call":
+                self._begin_call(request, topic)
+
+    def _address(self, message: Publish, request: Checked) -> None:
+        """Give a request an id that every device answers."""
+        if request.method and (stand_in := _STAND_INS.get(bytes(request.fields.get("id", b"")))):
+            request.fields["id"] = Raw(stand_in)
+            message.payload = request.write()
+
+    def _begin_call(self, request: Checked, topic: Topic) -> None:
+        call = topic.sid, bytes(request.fields.get("id", b""))
+        if call in self._calls:
+            self._end_call(call, "unknown")
+        elif len(self._calls) >= MAX_WATCHED_CALLS:
+            self._end_call(next(iter(self._calls)), "unknown")
+        event = Event(self.caller, "tools/call", "", topic.name, request.subject[:200], topic.sid)
+        if self.site.audit_arguments:
+            event.arguments = request.params.get("arguments")
+        self._calls[call] = event, self.site.clock()
+
+    def _end_call(self, call: tuple[str, bytes], outcome: str) -> None:
+        event, began = self._calls.pop(call)
+        event.outcome, event.ms = outcome, round((self.site.clock() - began) * 1000, 3)
+        self.site.report(event)
+
+    def _filter(self, message: Publish, topic: Topic) -> None:
+        if topic.kind is Kind.SERVER_PRESENCE:
+            self._filter_presence(message, topic)
+            return
+        role = self._role(topic)
+        if role is UNRESTRICTED and topic.sid.startswith(OWN_ID_PREFIX):
+            return
+        try:
+            parsed = jsonrpc.parse(message.payload)
+        except jsonrpc.RpcError as error:
+            raise Denied(error.message) from None
+        if parsed.method == "notifications/resources/updated":
+            if not role.allows_resource(jsonrpc.field(parsed.params, "uri", str) or ""):
+                raise Denied("not a resource of this role")
+        elif not parsed.method:
+            self._filter_response(message, parsed, topic, role)
+
+    def _filter_response(
+        self, message: Publish, response: jsonrpc.Message, topic: Topic, role: Role
+    ) -> None:
+        request_id, result = bytes(response.id), response.result
+        if (call := (topic.sid, request_id)) in self._calls:
+            failed = result and bytes(result.get("isError", b"")) == b"true"
+            self._end_call(call, "error" if result is None else "tool_error" if failed else "ok")
+        if result and role is not UNRESTRICTED and messages.confine(result, role):
+            message.payload = messages.replace_member(message.payload, "result", result)
+        if original := _STOOD_FOR.get(request_id):
+            message.payload = messages.replace_member(message.payload, "id", Raw(original))
+
+    def _filter_presence(self, message: Publish, topic: Topic) -> None:
+        if message.payload:
+            presence = Presence(message.payload, topic.name)
+            self.site.hear(topic, presence.roles)
+            messages.confine(presence.meta, self._role(topic, presence.roles))
+            message.payload = presence.write()
+        elif topic.name not in dict(self.grant.roles or ()):
+            self._role(topic, ())
+        if topics.COMPONENT_TYPE.encode() not in message.properties:  # Erlang clients need it.
+            message.properties += packets.write_properties(signature("mcp-server", topic.sid))

@@ -1,0 +1,122 @@
+"""The guard of a connection that is an MCP server."""
+
+from contextlib import suppress
+
+from trunkline.core import topics
+from trunkline.core.gate import acl, packets
+from trunkline.core.gate.guard import Guard, read_topic
+from trunkline.core.gate.messages import Denied, Presence
+from trunkline.core.gate.packets import Properties, Publish, Reason, Refusal
+from trunkline.core.gate.site import Caller, Site
+from trunkline.core.grant import Grant
+from trunkline.core.topics import Kind, Topic
+
+SERVER_NAME = "MCP-SERVER-NAME"
+MAX_NAMES = 16  # That one connection may have announced at a time.
+
+
+class DeviceGuard(Guard):
+    """A device to which a rule gave a name is known by that name alone.
+
+    Most SDKs ignore the suggestion, so the gate learns from the control subscription what the
+    device calls itself, and translates both ways.
+    """
+
+    __slots__ = ("_announced", "_own_name", "_will_name")
+    side = "mcp-server"
+
+    def __init__(self, site: Site, caller: Caller, grant: Grant, *, declared: bool) -> None:
+        super().__init__(site, caller, grant, declared=declared)
+        self._own_name = self._will_name = ""
+        self._announced: tuple[str, ...] = ()
+        self.regrant(grant)
+
+    def regrant(self, grant: Grant) -> None:
+        if not grant.refusal and grant.server_name != self.grant.server_name:
+            raise Refusal(Reason.ADMINISTRATIVE, "the rules now give another name; connect again")
+        super().regrant(grant)
+        for name in (grant.server_name,) if grant.server_name else self._announced:
+            if self.site.is_hosted(name):
+                raise Refusal(Reason.NOT_AUTHORIZED, f"{name!r} is the name of a hosted server")
+
+    def suggestions(self) -> Properties:
+        name = self.grant.server_name
+        return [packets.user_property(SERVER_NAME, name)] if name else []
+
+    def will(self, will: Publish | None) -> Publish | None:
+        """Always empty and retained: ESP32 boards leave out the flag, and would stay listed."""
+        if will is None:
+            return self._offline(self.grant.server_name) if self.grant.server_name else None
+        topic = read_topic(will.topic)
+        if topic.kind is not Kind.SERVER_PRESENCE:
+            raise Denied("a server's will must be on its own presence topic")
+        self._will_name = topic.name
+        return self._offline(self._may_publish(topic).name, will.first & packets.QOS)
+
+    def leave(self) -> list[Publish]:
+        return [self._offline(name) for name in self._announced]
+
+    def _offline(self, name: str, qos: int = 0) -> Publish:
+        topic = Topic(Kind.SERVER_PRESENCE, self.caller.client_id, name)
+        return self._notice(topic, b"", packets.RETAIN | qos)
+
+    def _public(self, topic: Topic) -> Topic:
+        name = self.grant.server_name
+        return topic._replace(name=name) if name and topic.name else topic
+
+    def _named(self, topic: Topic) -> Topic:
+        """The topic under the device's public name, if the name in it is the device's to use."""
+        given = self.grant.server_name
+        if given is None:
+            if self.site.is_hosted(topic.name):
+                raise Denied(f"{topic.name!r} is the name of a hosted server")
+        elif self._own_name and topic.name not in ("", given, self._own_name, self._will_name):
+            raise Denied(f"this server's name is {given!r}")
+        return self._public(topic)
+
+    def _may_publish(self, topic: Topic) -> Topic:
+        if not acl.device_may_publish(topic, self.caller.client_id):
+            raise Denied("a server may publish only its own presence, capability and replies")
+        return self._named(topic)
+
+    def _may_subscribe(self, wanted: Topic) -> Topic:
+        if not acl.device_may_receive(wanted, self.caller.client_id):
+            raise Denied("a server may subscribe only to its own topics and to clients' presence")
+        if "+" in wanted.name or "#" in wanted.name:
+            return self._public(wanted)
+        public = self._named(wanted)
+        if wanted.kind is Kind.CONTROL and not self._own_name:
+            self._own_name = wanted.name
+            self.regrant(self.grant)  # Forgets what was translated without it.
+        return public
+
+    def _may_receive(self, topic: Topic) -> Topic:
+        given = self.grant.server_name
+        if not acl.device_may_receive(topic, self.caller.client_id):
+            raise Denied("not for this server")
+        if given is None or not topic.name:
+            return self._named(topic)
+        if topic.name != given:
+            raise Denied("not for this server's name")
+        return topic._replace(name=self._own_name or given)
+
+    def _check(self, message: Publish, topic: Topic) -> None:
+        if topic.kind is not Kind.SERVER_PRESENCE:
+            return
+        others = tuple(name for name in self._announced if name != topic.name)
+        if len(others) >= MAX_NAMES:
+            raise Denied(f"one connection may announce {MAX_NAMES} names at most")
+        message.first |= packets.RETAIN
+        self._announced = (*others, topic.name) if message.payload else others
+        if message.payload:
+            stamp = packets.user_property(topics.ANNOUNCED_AT, f"{self.site.clock():.3f}")
+            message.properties += packets.write_properties([stamp])
+            self.site.hear(topic, ())
+            with suppress(Denied):  # The connector says what is wrong with it; no client gets it.
+                presence = Presence(message.payload, topic.name)
+                message.payload = presence.write()
+                self.site.hear(topic, presence.roles)
+
+    def _filter(self, message: Publish, topic: Topic) -> None:
+        if message.first & packets.RETAIN and topic.kind in (Kind.CONTROL, Kind.RPC):
+            raise Denied("a retained request is an old one")

@@ -1,0 +1,174 @@
+"""The JSON-RPC payloads that the gate checks or changes."""
+
+import msgspec
+from msgspec import Raw, Struct
+
+from trunkline.core import jsonrpc
+from trunkline.core.jsonrpc import Fields
+from trunkline.core.roles import Role, read_roles
+
+DISCONNECTED = "notifications/disconnected"
+_ALWAYS_ALLOWED = DISCONNECTED, "notifications/cancelled"  # These only ever stop things.
+# The parameter that names what a method acts on.
+_SUBJECTS = {
+    "tools/call": "name",
+    "resources/read": "uri",
+    "resources/subscribe": "uri",
+    "resources/unsubscribe": "uri",
+}
+_CHECKED_METHODS = (*_SUBJECTS, "completion/complete")
+_ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
+_CHECKED_PARAMS = frozenset(("name", "uri", "ref", "arguments", "_meta"))
+_LISTS = ("tools", "name"), ("resources", "uri"), ("resourceTemplates", "uriTemplate")
+
+_decode_text = msgspec.json.Decoder(str).decode
+_decode_items = msgspec.json.Decoder(list[Fields]).decode
+
+
+class Denied(Exception):
+    """One packet goes no further. The connection stays."""
+
+
+class Checked(Struct, gc=False):
+    """A client's message in which nothing can be read in two ways."""
+
+    fields: Fields
+    params: Fields
+    method: str = ""  # Empty in a response.
+    subject: str = ""  # The tool or the resource.
+
+    def write(self) -> bytes:
+        """What is forwarded is written from what was checked."""
+        if self.params:
+            return jsonrpc.encode(self.fields | {"params": self.params})
+        return jsonrpc.encode(self.fields)
+
+
+def is_utf8(payload: bytes) -> bool:
+    try:
+        return payload.isascii() or bool(payload.decode())
+    except UnicodeError:
+        return False
+
+
+def read(payload: bytes) -> Checked:
+    """Raises Denied for what another JSON parser could understand differently."""
+    if not is_utf8(payload):
+        raise Denied("the message is not UTF-8")
+    try:
+        fields = jsonrpc.decode_fields(payload)
+        encoded = fields.get("params")
+        params = jsonrpc.decode_fields(encoded) if encoded and bytes(encoded) != b"null" else {}
+        method = _decode_text(fields["method"]) if "method" in fields else ""
+        subject = _decode_text(params[_SUBJECTS[method]]) if method in _SUBJECTS else ""
+    except KeyError:
+        raise Denied(f"{method} needs params.{_SUBJECTS[method]}") from None
+    except jsonrpc.BAD_JSON as error:
+        raise Denied(f"the message is not one JSON-RPC object ({error})") from None
+    if not _ENVELOPE.issuperset(fields):
+        _refuse_lookalikes(fields, _ENVELOPE)
+    if not _CHECKED_PARAMS.issuperset(params):
+        _refuse_lookalikes(params, _CHECKED_PARAMS)
+    if method not in _CHECKED_METHODS and ("method" in fields or "id" not in fields):
+        lookalike = method.strip().casefold().startswith(_CHECKED_METHODS)
+        if lookalike or not method or not method.isprintable():
+            raise Denied("the message has no valid method")
+    if "id" in fields and not jsonrpc.is_id(bytes(fields["id"])):
+        raise Denied("the id must be a string or a number")
+    return Checked(fields, params, method, subject)
+
+
+def rewrite(message: Checked, original: bytes) -> bytes:
+    """Encode an unchanged message again, or raise Denied if that shows a key was repeated."""
+    payload = message.write()
+    if payload != original and payload.count(b'"') < original.count(b'"'):
+        raise Denied("the message repeats a key")
+    return payload
+
+
+def _refuse_lookalikes(fields: Fields, known: frozenset[str]) -> None:
+    """C parsers end a key at a null character, and many parsers ignore its case."""
+    for key in fields.keys() - known:
+        if (meant := key.partition("\0")[0].casefold()) in known:
+            raise Denied(f"the message has a key that a device could take for {meant!r}")
+
+
+def authorize(message: Checked, role: Role) -> None:
+    """Raises Denied unless the role allows the message. A response needs no more than a role."""
+    method = message.method
+    if not method or method in _ALWAYS_ALLOWED:
+        return
+    if not role.allows_method(method):
+        raise Denied(f"the role {role.name!r} does not allow the method {method[:100]!r}")
+    if method == "tools/call":
+        allowed = role.allows_tool(message.subject)
+    elif method == "completion/complete" and role.resources is not None:
+        ref = jsonrpc.field(message.params, "ref", Fields) or {}
+        message.params["ref"] = jsonrpc.raw(ref)  # Without repeated keys.
+        uri = jsonrpc.field(ref, "uri", str)
+        allowed = ref.keys() <= {"type", "name", "title"} or (
+            ref.keys() <= {"type", "uri"} and uri in role.resources
+        )
+    else:
+        allowed = method not in _SUBJECTS or role.allows_resource(message.subject)
+    if not allowed:
+        raise Denied(f"the role {role.name!r} does not allow {message.subject[:100] or method!r}")
+
+
+def describe(payload: bytes) -> tuple[bytes | None, str, str]:
+    """The id to answer, the method and the subject of any payload, as far as they can be told."""
+    try:
+        fields = jsonrpc.decode_fields(payload.decode())
+    except jsonrpc.BAD_JSON:
+        return jsonrpc.NULL, "", ""
+    method = jsonrpc.field(fields, "method", str) or ""
+    params = jsonrpc.field(fields, "params", Fields)
+    subject = jsonrpc.field(params, _SUBJECTS.get(method, "name"), str) or ""
+    if "id" not in fields or not fields.keys().isdisjoint(("result", "error")):
+        return None, method, subject
+    request_id = bytes(fields["id"])
+    return request_id if jsonrpc.is_id(request_id) else jsonrpc.NULL, method, subject
+
+
+def confine(fields: Fields, role: Role) -> bool:
+    """Take out of an object's lists what the role may not use. Returns whether it had any."""
+    found = False
+    for member, key in _LISTS:
+        allowed = role.tools if member == "tools" else role.resources
+        if allowed is not None and member in fields:
+            try:
+                items = _decode_items(fields[member])
+            except jsonrpc.BAD_JSON:
+                items = []
+            kept = [item for item in items if jsonrpc.field(item, key, str) in allowed]
+            fields[member], found = jsonrpc.raw(kept), True
+    return found
+
+
+def replace_member(payload: bytes, key: str, value: object) -> bytes:
+    return jsonrpc.encode({**jsonrpc.decode_fields(payload), key: value})
+
+
+class Presence:
+    """A server's announcement, with the members that stock clients cannot do without."""
+
+    def __init__(self, payload: bytes, name: str) -> None:
+        """Raises Denied if it is malformed."""
+        try:
+            self._fields = jsonrpc.decode_fields(payload.decode())
+            self._params = jsonrpc.decode_fields(_member(self._fields, "params", b"{}"))
+            self.meta = jsonrpc.decode_fields(_member(self._params, "meta", b"{}"))
+            description = _decode_text(_member(self._params, "description", b'""'))
+            self.roles = read_roles(jsonrpc.decode(_member(self.meta, "rbac", b"{}")))
+        except jsonrpc.BAD_JSON as error:
+            raise Denied(f"the presence message is malformed ({error})") from None
+        # Some clients take the name from here, so it must be the topic's.
+        self._completed = {"server_name": name, "description": description, "meta": self.meta}
+
+    def write(self) -> bytes:
+        return jsonrpc.encode({**self._fields, "params": {**self._params, **self._completed}})
+
+
+def _member(fields: Fields, key: str, default: bytes) -> Raw | bytes:
+    value = fields.get(key)
+    return default if value is None or bytes(value) == jsonrpc.NULL else value

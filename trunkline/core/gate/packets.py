@@ -1,0 +1,283 @@
+"""The MQTT 5 and 3.1.1 packets that the gate looks into. What it leaves alone stays bytes."""
+
+from enum import IntEnum
+from typing import Final
+
+from msgspec import Struct
+
+# The high four bits of a packet's first byte.
+CONNECT, CONNACK, PUBLISH, PUBACK, PUBREC = 0x10, 0x20, 0x30, 0x40, 0x50
+SUBSCRIBE, SUBACK, UNSUBSCRIBE = 0x80, 0x90, 0xA0
+PINGREQ, PINGRESP, DISCONNECT, AUTH = 0xC0, 0xD0, 0xE0, 0xF0
+RETAIN, QOS, DUPLICATE = 0x01, 0x06, 0x08  # The low four bits of a PUBLISH.
+NO_LOCAL = 0x04  # A subscription option.
+PING: Final = bytes((PINGREQ, 0))
+
+# Property identifiers.
+MESSAGE_EXPIRY, SESSION_EXPIRY, ASSIGNED_ID, AUTH_METHOD = 0x02, 0x11, 0x12, 0x15
+WILL_DELAY, REASON_STRING, RECEIVE_MAXIMUM, ALIAS_MAXIMUM, ALIAS = 0x18, 0x1F, 0x21, 0x22, 0x23
+RETAIN_AVAILABLE, USER_PROPERTY, MAXIMUM_SIZE, WILDCARDS_AVAILABLE = 0x25, 0x26, 0x27, 0x28
+_SUBSCRIPTION_ID = 0x0B
+_SIZED = frozenset((0x03, 0x08, 0x09, 0x12, 0x15, 0x16, 0x1A, 0x1C, 0x1F))
+_WIDTHS = (
+    dict.fromkeys((0x01, 0x17, 0x19, 0x24, 0x25, 0x28, 0x29, 0x2A), 1)
+    | dict.fromkeys((0x13, 0x21, 0x22, 0x23), 2)
+    | dict.fromkeys((0x02, 0x11, 0x18, 0x27), 4)
+)
+
+Frame = tuple[bytes, int]  # A whole packet, and where its body starts.
+Properties = list[tuple[int, bytes]]  # Identifiers, with their values still encoded.
+
+
+class Reason(IntEnum):
+    UNSPECIFIED = 0x80
+    MALFORMED = 0x81
+    PROTOCOL_ERROR = 0x82
+    UNSUPPORTED_VERSION = 0x84
+    BAD_CLIENT_ID = 0x85
+    BAD_CREDENTIALS = 0x86
+    NOT_AUTHORIZED = 0x87
+    UNAVAILABLE = 0x88
+    BUSY = 0x89
+    SHUTTING_DOWN = 0x8B
+    BAD_AUTH_METHOD = 0x8C
+    BAD_ALIAS = 0x94
+    TOO_LARGE = 0x95
+    QUOTA_EXCEEDED = 0x97
+    ADMINISTRATIVE = 0x98
+
+
+class Refusal(Exception):
+    """Ends a connection, with a reason code and a cause that its peer may read."""
+
+    def __init__(self, reason: Reason, cause: str) -> None:
+        super().__init__(cause)
+        self.reason, self.cause = reason, cause
+
+
+class Framer:
+    """Cuts a byte stream into packets, in time linear in their size."""
+
+    __slots__ = ("_limit", "_needed", "partial")
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._needed = limit, 0
+        self.partial = bytearray()
+
+    def feed(self, data: bytes) -> list[Frame]:
+        if self.partial:
+            self.partial += data
+            if len(self.partial) < self._needed:
+                return []
+            data, self.partial = bytes(self.partial), bytearray()
+        frames = []
+        start, size, end = 0, len(data), 0
+        while start < size:
+            try:
+                length, body = read_varint(data, start + 1)
+            except IndexError:
+                end = start
+                break
+            if length > self._limit:
+                raise Refusal(Reason.TOO_LARGE, f"a packet is over {self._limit} bytes")
+            end = body + length
+            if end > size:
+                break
+            frames.append((data[start:end], body - start))
+            start = end
+        if start < size:
+            self.partial += memoryview(data)[start:]
+            self._needed = end - start
+        return frames
+
+
+def read_varint(data: bytes, at: int) -> tuple[int, int]:
+    """The number, and where it ends. Raises IndexError if the data ends first."""
+    low = data[at]
+    if low < 0x80:
+        return low, at + 1
+    value = low & 0x7F
+    for shift in 7, 14, 21:
+        at += 1
+        value |= (data[at] & 0x7F) << shift
+        if data[at] < 0x80:
+            return value, at + 1
+    raise Refusal(Reason.MALFORMED, "a length runs over four bytes")
+
+
+_SHORT_VARINTS = [bytes((number,)) for number in range(0x80)]
+
+
+def varint(number: int) -> bytes:
+    if number < 0x80:
+        return _SHORT_VARINTS[number]
+    return (number & 0x7F | 0x80).to_bytes() + varint(number >> 7)
+
+
+def sized(data: bytes) -> bytes:
+    if len(data) > 0xFFFF:
+        raise Refusal(Reason.TOO_LARGE, "a string is over 65535 bytes")
+    return len(data).to_bytes(2) + data
+
+
+def packet(first: int, *parts: bytes) -> bytes:
+    body = b"".join(parts)
+    return b"%c%b%b" % (first, varint(len(body)), body)
+
+
+def text(data: bytes) -> str:
+    try:
+        if b"\0" not in data:
+            return data.decode()
+    except UnicodeError:
+        pass
+    raise Refusal(Reason.MALFORMED, "a string is not UTF-8, or holds a null character")
+
+
+class Reader:
+    """Takes a packet's fields in order. Raises Refusal if one is cut short."""
+
+    __slots__ = ("_at", "_data")
+
+    def __init__(self, data: bytes, at: int = 0) -> None:
+        self._data, self._at = data, at
+
+    @property
+    def more(self) -> bool:
+        return self._at < len(self._data)
+
+    def take(self, count: int) -> bytes:
+        start, self._at = self._at, self._at + count
+        if self._at > len(self._data):
+            raise _cut_short()
+        return self._data[start : self._at]
+
+    def rest(self) -> bytes:
+        return self.take(len(self._data) - self._at)
+
+    def number(self, width: int) -> int:
+        return int.from_bytes(self.take(width))
+
+    def varint(self) -> int:
+        try:
+            value, self._at = read_varint(self._data, self._at)
+        except IndexError:
+            raise _cut_short() from None
+        return value
+
+    def sized(self) -> bytes:
+        return self.take(self.number(2))
+
+    def block(self) -> bytes:
+        """A packet's properties, still encoded."""
+        return self.take(self.varint())
+
+
+def _cut_short() -> Refusal:
+    return Refusal(Reason.MALFORMED, "a packet is cut short")
+
+
+def block(encoded_properties: bytes) -> bytes:
+    return varint(len(encoded_properties)) + encoded_properties
+
+
+def read_properties(data: bytes) -> Properties:
+    reader, found = Reader(data), []
+    while reader.more:
+        key = reader.number(1)
+        if key == USER_PROPERTY:
+            value = sized(reader.sized()) + sized(reader.sized())
+        elif key in _WIDTHS:
+            value = reader.take(_WIDTHS[key])
+        elif key in _SIZED:
+            value = sized(reader.sized())
+        elif key == _SUBSCRIPTION_ID:
+            value = varint(reader.varint())
+        else:
+            raise Refusal(Reason.MALFORMED, f"there is no property {key:#04x}")
+        found.append((key, value))
+    return found
+
+
+def write_properties(properties: Properties) -> bytes:
+    return b"".join([b"%c%b" % entry for entry in properties])
+
+
+def without(properties: Properties, *keys: int) -> Properties:
+    return [entry for entry in properties if entry[0] not in keys]
+
+
+def number_property(properties: Properties, key: int) -> int | None:
+    return next((int.from_bytes(value) for found, value in properties if found == key), None)
+
+
+def user_property(name: str, value: str) -> tuple[int, bytes]:
+    return USER_PROPERTY, sized(name.encode()) + sized(value.encode())
+
+
+def read_user_property(encoded: bytes) -> tuple[str, str]:
+    reader = Reader(encoded)
+    return text(reader.sized()), text(reader.sized())
+
+
+def reason_string(cause: str) -> tuple[int, bytes]:
+    """Clients refuse control characters, and some have little room."""
+    printable = "".join(char if char.isprintable() else "?" for char in cause[:300])
+    return REASON_STRING, sized(printable.encode())
+
+
+class Publish(Struct, gc=False):
+    """An MQTT 5 PUBLISH, or a will."""
+
+    topic: bytes
+    payload: bytes
+    properties: bytes = b""
+    first: int = PUBLISH  # With the QoS and the two flags.
+    packet_id: bytes = b""
+
+    def write(self) -> bytes:
+        head = b"%b%b%b%b%b" % (
+            len(self.topic).to_bytes(2),
+            self.topic,
+            self.packet_id,
+            varint(len(self.properties)),
+            self.properties,
+        )
+        return b"%c%b%b%b" % (self.first, varint(len(head) + len(self.payload)), head, self.payload)
+
+
+def read_topic(data: bytes, body: int) -> bytes:
+    """The topic of a PUBLISH."""
+    end = body + 2 + int.from_bytes(data[body : body + 2])
+    if end > len(data):
+        raise _cut_short()
+    return data[body + 2 : end]
+
+
+def read_publish(data: bytes, body: int, topic: bytes) -> Publish:
+    """The rest of an MQTT 5 PUBLISH whose topic has been read."""
+    after_topic = body + 2 + len(topic)
+    after_id = after_topic + 2 if data[0] & QOS else after_topic
+    try:
+        length, start = read_varint(data, after_id)
+    except IndexError:
+        raise _cut_short() from None
+    end = start + length
+    if end > len(data):
+        raise _cut_short()
+    return Publish(topic, data[end:], data[start:end], data[0], data[after_topic:after_id])
+
+
+def decline(data: bytes, body: int, reason: Reason | None) -> bytes:
+    """What acknowledges a PUBLISH that goes no further. MQTT 3.1.1 takes no reason."""
+    if not data[0] & QOS:
+        return b""
+    reader = Reader(data, body)
+    reader.sized()
+    first = PUBACK if data[0] & QOS == 2 else PUBREC
+    return packet(first, reader.take(2), bytes((reason,)) if reason else b"")
+
+
+def disconnect(refusal: Refusal) -> bytes:
+    properties = write_properties([reason_string(refusal.cause)])
+    return packet(DISCONNECT, bytes((refusal.reason,)), block(properties))

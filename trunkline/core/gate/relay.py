@@ -1,0 +1,210 @@
+"""Decides what becomes of each packet between one admitted connection and the broker."""
+
+from contextlib import suppress
+
+from trunkline.core.gate import acl, messages, packets
+from trunkline.core.gate.guard import Guard, read_topic
+from trunkline.core.gate.messages import Denied
+from trunkline.core.gate.packets import Frame, Publish, Reader, Reason, Refusal
+from trunkline.core.gate.site import Caller, Event, Site
+from trunkline.core.topics import Kind
+
+MAX_FILTERS = 1024  # In one SUBSCRIBE or UNSUBSCRIBE.
+MAX_PARTLY_REFUSED = 256  # SUBSCRIBEs that await the broker's half of their answer.
+# What a connection spends and earns by a packet on the protocol's topics. One that answers what
+# it receives never runs out; one that floods does, and is then read more slowly.
+MESSAGE_COST, DENIAL_COST, PRESENCE_COST, DELIVERY_CREDIT = 1, 10, 20, 2
+
+
+class NeedsGuard(Exception):
+    """A connection that never said what it is has shown it. Offer the packet again, guarded."""
+
+    def __init__(self, side: acl.Side) -> None:
+        self.side = side
+
+
+class Relay:
+    """Appends what it passes on, and what it answers itself, to `to_broker` and `to_client`."""
+
+    __slots__ = (
+        "_partly_refused",
+        "_site",
+        "_will",
+        "barred",
+        "caller",
+        "credit",
+        "guard",
+        "size_limit",
+        "version",
+    )
+
+    def __init__(self, site: Site, caller: Caller, version: int, size_limit: int) -> None:
+        self._site, self.caller, self.version, self.size_limit = site, caller, version, size_limit
+        self.guard: Guard | None = None
+        self.barred = ""  # Why it can have no guard, and so none of the protocol's topics.
+        self.credit = 0.0
+        self._will = b""  # The topic of a will that the guard made, while it stands.
+        self._partly_refused: dict[bytes, list[bool]] = {}
+
+    def will(self, will: Publish | None) -> Publish | None:
+        """The will that the broker gets. Raises Denied."""
+        if will and not self._site.is_guarded(will.topic):
+            return will
+        if self.guard is None:
+            if will:
+                raise Denied(self.barred or "the topic is reserved")
+            return None
+        will = self.guard.will(will)
+        self._will = will.topic if will else b""
+        return will
+
+    def leave(self) -> list[bytes]:
+        """What the broker must be told, beyond the will, now that the connection is over."""
+        notices = self.guard.leave() if self.guard else []
+        self.guard, self.barred = None, "the connection has ended"
+        return [notice.write() for notice in notices if notice.topic != self._will]
+
+    def from_client(self, frame: Frame, to_broker: list[bytes], to_client: list[bytes]) -> None:
+        """Raises Refusal or NeedsGuard."""
+        data, body = frame
+        kind = data[0] & 0xF0
+        if kind == packets.PUBLISH:
+            topic = packets.read_topic(data, body)
+            if self._site.is_guarded(topic):
+                self._publish(frame, topic, to_broker, to_client)
+            elif topic:
+                to_broker.append(data)
+            else:
+                raise Refusal(Reason.BAD_ALIAS, "PUBLISH needs a topic; aliases were not offered")
+        elif kind == packets.SUBSCRIBE:
+            self._subscribe(frame, to_broker, to_client)
+        elif kind == packets.UNSUBSCRIBE and self.guard:
+            head, filters = self._read_filters(frame, options=0)
+            patterns = [packets.sized(self.guard.unsubscribe(pattern)) for pattern, _ in filters]
+            to_broker.append(packets.packet(data[0], head, *patterns))
+        elif kind == packets.DISCONNECT:
+            if data[body : body + 1] in (b"", b"\0"):  # The broker will discard the will.
+                self._will = b""
+            to_broker += [*self.leave(), data]
+        elif kind in (packets.CONNECT, packets.AUTH):
+            raise Refusal(Reason.PROTOCOL_ERROR, "a connection authenticates once, with CONNECT")
+        else:
+            to_broker.append(data)
+
+    def from_broker(self, frame: Frame, to_broker: list[bytes], to_client: list[bytes]) -> None:
+        """Raises Refusal."""
+        data, body = frame
+        kind = data[0] & 0xF0
+        if kind == packets.PUBLISH:
+            topic = packets.read_topic(data, body)
+            if self._site.is_guarded(topic) and not (data := self._deliver(frame, topic)):
+                to_broker.append(self.decline(frame))
+                return
+        elif kind == packets.SUBACK and self._partly_refused:
+            data = self._complete_suback(frame)
+        to_client.append(data)
+
+    def decline(self, frame: Frame) -> bytes:
+        return packets.decline(*frame, Reason.NOT_AUTHORIZED if self.version == 5 else None)
+
+    def _deliver(self, frame: Frame, topic: bytes) -> bytes:
+        if self.guard is None:
+            return b""
+        message = packets.read_publish(frame[0], frame[1], topic)
+        try:
+            self.guard.deliver(message)
+        except Denied:
+            return b""
+        self.credit += DELIVERY_CREDIT
+        data = message.write()
+        return data if len(data) <= self.size_limit else b""
+
+    def _publish(
+        self, frame: Frame, topic: bytes, to_broker: list[bytes], to_client: list[bytes]
+    ) -> None:
+        message = packets.read_publish(frame[0], frame[1], topic) if self.version == 5 else None
+        try:
+            if self.guard is None or message is None:
+                if self.barred:
+                    raise Denied(self.barred)
+                side = acl.side_of(read_topic(topic), self.caller.client_id, publishes=True)
+                raise NeedsGuard(side)
+            self.guard.publish(message)
+        except Denied as denial:
+            self._deny("publish", topic, str(denial), message.payload if message else b"")
+            to_client.append(self.decline(frame))
+            if self.guard and message and (answer := self.guard.answer(message, str(denial))):
+                to_client.append(answer.write())
+        else:
+            self.credit -= PRESENCE_COST if message.first & packets.RETAIN else MESSAGE_COST
+            to_broker.append(message.write())
+
+    def _subscribe(self, frame: Frame, to_broker: list[bytes], to_client: list[bytes]) -> None:
+        head, filters = self._read_filters(frame, options=1)
+        if self.guard is None and not self.barred:
+            for pattern, _ in filters:
+                if wanted := acl.parse_filter(packets.text(pattern)):
+                    raise NeedsGuard(acl.side_of(wanted, self.caller.client_id, publishes=False))
+        onward = [self._subscription(pattern, options) for pattern, options in filters]
+        if not any(onward):
+            properties = b"\0" if self.version == 5 else b""
+            refused = self._refused_code() * len(onward)
+            to_client.append(packets.packet(packets.SUBACK, head[:2], properties, refused))
+            return
+        if not all(onward):
+            if len(self._partly_refused) >= MAX_PARTLY_REFUSED:
+                raise Refusal(Reason.QUOTA_EXCEEDED, "too many subscriptions await an answer")
+            self._partly_refused[head[:2]] = [bool(part) for part in onward]
+        to_broker.append(packets.packet(frame[0][0], head, *onward))
+
+    def _subscription(self, pattern: bytes, options: int) -> bytes:
+        """One entry of a SUBSCRIBE as the broker gets it; empty if it is refused."""
+        try:
+            if self._site.is_guarded(pattern):
+                if self.guard is None:
+                    raise Denied(self.barred or "the topic is reserved")
+                wanted = self.guard.subscribe(pattern)
+                pattern = self._site.on_broker(wanted)
+                options |= packets.NO_LOCAL if wanted.kind is Kind.RPC else 0
+                self.credit -= PRESENCE_COST * (wanted.kind is Kind.SERVER_PRESENCE)
+            elif self.guard and self._site.reaches_by_wildcard(pattern):
+                raise Denied("it would also match MCP topics, and bring each call a second time")
+        except Denied as denial:
+            self._deny("subscribe", pattern, str(denial))
+            return b""
+        return b"%b%c" % (packets.sized(pattern), options)
+
+    def _read_filters(self, frame: Frame, options: int) -> tuple[bytes, list[tuple[bytes, int]]]:
+        reader = Reader(*frame)
+        head = reader.take(2) + (packets.block(reader.block()) if self.version == 5 else b"")
+        filters = [(reader.sized(), reader.number(options))]
+        while reader.more:
+            if len(filters) == MAX_FILTERS:
+                raise Refusal(Reason.QUOTA_EXCEEDED, f"a packet has over {MAX_FILTERS} filters")
+            filters.append((reader.sized(), reader.number(options)))
+        return head, filters
+
+    def _complete_suback(self, frame: Frame) -> bytes:
+        reader = Reader(*frame)
+        packet_id = reader.take(2)
+        if packet_id not in self._partly_refused:
+            return frame[0]
+        properties = packets.block(reader.block()) if self.version == 5 else b""
+        passed = self._partly_refused.pop(packet_id)
+        codes = [reader.take(1) if sent else self._refused_code() for sent in passed]
+        return packets.packet(packets.SUBACK, packet_id, properties, *codes)
+
+    def _refused_code(self) -> bytes:
+        return bytes((Reason.NOT_AUTHORIZED if self.version == 5 else Reason.UNSPECIFIED,))
+
+    def _deny(self, action: str, topic: bytes, cause: str, payload: bytes = b"") -> None:
+        self.credit -= DENIAL_COST
+        event = Event(self.caller, action, "denied", name=topic[:300].decode(errors="replace"))
+        event.reason = cause
+        with suppress(Denied):
+            target = read_topic(topic)
+            event.server, event.device = target.name, target.sid
+            _, method, subject = messages.describe(payload)
+            if method and target.kind in (Kind.CONTROL, Kind.RPC):
+                event.method, event.name = method[:100], subject[:200] or event.name
+        self._site.report(event)

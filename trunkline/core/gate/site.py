@@ -1,0 +1,100 @@
+"""What all of a gate's connections share."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from msgspec import Raw, Struct
+
+from trunkline.core import jsonrpc, topics
+from trunkline.core.catalogue import Catalogue
+from trunkline.core.roles import Role, read_roles
+from trunkline.core.topics import OWN_ID_PREFIX, Topic
+
+PREFIX = topics.PREFIX.encode()
+HEARD_FOR, MAX_HEARD = 10.0, 20_000
+
+
+class Caller(Struct, frozen=True, gc=False):
+    client_id: str
+    identity: str  # Empty if anonymous.
+
+
+class Event(Struct, gc=False):
+    """A call or a denial, for the audit file."""
+
+    caller: Caller
+    method: str
+    outcome: str
+    server: str = ""
+    name: str = ""
+    device: str = ""
+    reason: str = ""
+    ms: float = 0.0
+    arguments: Raw | None = None
+
+
+@dataclass
+class Site:
+    catalogue: Catalogue
+    configured_names: frozenset[str]  # Of hosted servers, known before the catalogue has them.
+    broker_prefix: bytes
+    vouch_key: bytes
+    clock: Callable[[], float]  # Unix time.
+    report: Callable[[Event], object]
+    audit_arguments: bool = False
+    _heard: OrderedDict[tuple[str, str], tuple[tuple[Role, ...], float]] = field(
+        default_factory=OrderedDict
+    )
+
+    def is_guarded(self, topic: bytes) -> bool:
+        """Whether a broker could take a topic or a filter for one of the protocol's.
+
+        Brokers put `$share/group/`, `$queue/`, `$delayed/5/` and the like before a topic.
+        """
+        if topic.startswith((PREFIX, self.broker_prefix)):
+            return True
+        return topic[:1] == b"$" and (b"/" + PREFIX in topic or b"/" + self.broker_prefix in topic)
+
+    def reaches_by_wildcard(self, pattern: bytes) -> bool:
+        """Whether a filter such as `#` could match the protocol's topics on the broker."""
+        *levels, last = self.broker_prefix.split(b"/")
+        wanted = pattern.split(b"/")
+        if wanted[0] == b"$share":
+            del wanted[:2]
+        if self.broker_prefix.startswith(b"$") and wanted[:1] in ([b"+"], [b"#"]):
+            return False
+        for level, want in zip(levels, wanted, strict=False):
+            if want not in (b"+", level):
+                return want == b"#"
+        rest = wanted[len(levels) :]
+        return bool(rest) and (rest[0] in (b"+", b"#") or rest[0].startswith(last))
+
+    def on_broker(self, topic: Topic) -> bytes:
+        return self.broker_prefix + topic.text("").encode()
+
+    def is_hosted(self, name: str) -> bool:
+        return name in self.configured_names or self.catalogue.is_hosted(name)
+
+    def hear(self, topic: Topic, roles: tuple[Role, ...]) -> None:
+        """Note the roles in a passing presence: a client can act on it before the catalogue."""
+        self._heard.pop((topic.sid, topic.name), None)
+        self._heard[topic.sid, topic.name] = roles, self.clock() + HEARD_FOR
+        if len(self._heard) > MAX_HEARD:
+            self._heard.popitem(last=False)
+
+    def roles(self, topic: Topic) -> tuple[Role, ...]:
+        """The roles that the server of this topic defines."""
+        if topic.sid.startswith(OWN_ID_PREFIX) and topic.name in self.catalogue.hosted:
+            return _hosted_roles(next(iter(self.catalogue.hosted[topic.name].values())).rbac)
+        heard = self._heard.get((topic.sid, topic.name))
+        if heard and heard[1] > self.clock():
+            return heard[0]
+        device = self.catalogue.devices.get(topic.name, {}).get(topic.sid)
+        return device.roles if device else ()
+
+
+@lru_cache(maxsize=1024)
+def _hosted_roles(rbac: bytes) -> tuple[Role, ...]:
+    return read_roles(jsonrpc.decode(rbac)) if rbac else ()

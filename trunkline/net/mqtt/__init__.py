@@ -1,0 +1,1 @@
+"""MQTT sockets: TCP, TLS, WebSocket and Unix."""

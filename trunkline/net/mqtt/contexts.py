@@ -1,0 +1,45 @@
+"""TLS contexts for MQTT. Each function raises SettingError for a file that cannot be used."""
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+
+
+def listening(settings: Settings) -> ssl.SSLContext | None:
+    if not (settings.mqtt_certfile and any(address.tls for address in settings.mqtt_listeners)):
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    with _loading("mqtt_certfile", settings.mqtt_certfile, settings.mqtt_keyfile):
+        context.load_cert_chain(settings.mqtt_certfile, settings.mqtt_keyfile, password="")
+    if settings.mqtt_client_cafile:
+        with _loading("mqtt_client_cafile", settings.mqtt_client_cafile):
+            context.load_verify_locations(settings.mqtt_client_cafile)
+        # One who shows no certificate may have a password, and else gets a CONNACK that says why.
+        context.verify_mode = ssl.CERT_OPTIONAL
+    return context
+
+
+def dialling(settings: Settings, *, as_gateway: bool) -> ssl.SSLContext:
+    """The gateway's certificate is a credential, shown only for those whom the gate verified."""
+    with _loading("broker_cafile", settings.broker_cafile):
+        context = ssl.create_default_context(cafile=settings.broker_cafile)
+    if as_gateway and settings.broker_certfile:
+        with _loading("broker_certfile", settings.broker_certfile, settings.broker_keyfile):
+            context.load_cert_chain(settings.broker_certfile, settings.broker_keyfile, password="")
+    return context
+
+
+@contextmanager
+def _loading(key: str, *files: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        names = " and ".join(str(file) for file in files if file)
+        cause = error.strerror
+        if isinstance(error, ssl.SSLError):
+            cause = f"not PEM, encrypted, or a key of another certificate ({error.reason})"
+        raise SettingError(key, f"cannot load {names}: {cause}") from None
