@@ -70,7 +70,6 @@ max_queued_bytes {MAX_QUEUED_BYTES}
 memory_limit {MAX_MEMORY}
 connection_messages false
 log_dest stderr
-log_timestamp_format %Y-%m-%dT%H:%M:%S
 log_type error
 log_type warning
 """

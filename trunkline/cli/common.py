@@ -2,7 +2,9 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -90,6 +92,18 @@ def printable(value: object) -> str:
 
 def _escape(character: str) -> str:
     return character if character.isprintable() else ascii(character)[1:-1]
+
+
+@contextmanager
+def progress(text: str) -> Iterator[None]:
+    """Say on a terminal what we are waiting for, if that takes more than a second."""
+    timer = threading.Timer(1, click.secho, [f"{text}..."], {"err": True, "dim": True})
+    if sys.stderr.isatty():
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def print_json(value: Any) -> None:

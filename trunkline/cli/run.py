@@ -104,7 +104,7 @@ class _Node:
         keeper = running.keeper(Home(self._settings), "run")
         running.keep(keeper, {"settings": lambda: self._settings, "reload": self._reload})
         os.environ[RUN_VARIABLE] = str(keeper)
-        for fault in upstream_faults(self._settings):
+        for fault in *self._settings.refused_servers.values(), *upstream_faults(self._settings):
             self._echo.event("error", "an upstream cannot start", cause=fault)
         _start(lambda: self._announce(on_ready, show_link))
         try:

@@ -58,6 +58,7 @@ def _explain(row: dict[str, Any]) -> None:
     lines = [row["problem"]] if row["problem"] else []
     if lines:
         lines += [f"| {line}" for line in row.get("stderr") or ()]
+    lines += row.get("warnings") or ()
     if lines:
         click.secho(f"\n{printable(row['name'])}:", bold=True)
         click.echo("\n".join(f"  {printable(line)}" for line in lines))

@@ -32,6 +32,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return get_close_matches(word.lower(), list(known), 1, 0)[0]
 
 
+def process_key(key: str) -> str:
+    """A server's key as it can stand in the names of a process, its files and its unit."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "-", key)[:100]
+
+
 def convert(kind: Any, value: Any, key: str, base: Path) -> Any:
     """`value` as a `kind`, with paths taken from `base`. Raises SettingError naming `key`."""
     origin, arguments = get_origin(kind), get_args(kind)
@@ -70,7 +75,10 @@ def convert(kind: Any, value: Any, key: str, base: Path) -> Any:
         raise SettingError(key, f"must be one of {', '.join(map(str, arguments))}")
     if kind is Path:
         return base / os.path.expanduser(value)
-    return _scalar(arguments[1] if origin is Annotated else kind, str(value), key)
+    try:
+        return _scalar(arguments[1] if origin is Annotated else kind, str(value), key)
+    except OverflowError:
+        raise SettingError(key, "is too large") from None
 
 
 def _scalar(kind: Any, text: str, key: str) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.config import source
-from trunkline.config.convert import convert
+from trunkline.config.convert import convert, process_key
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import FileError, SettingError
 
@@ -54,11 +54,6 @@ def _read(path: Path | None) -> Settings:
         settings = replace(settings, node_name=_unique_name(settings.state_dir))
     settings.check()
     return settings
-
-
-def process_key(key: str) -> str:
-    """A server's key as it can stand in the names of a process, its files and its unit."""
-    return re.sub(r"[^A-Za-z0-9_.-]+", "-", key)[:100]
 
 
 def _fill_in(values: dict[str, Any]) -> None:

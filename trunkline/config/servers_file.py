@@ -6,10 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from trunkline.config.convert import convert
+from trunkline.config.convert import convert, process_key
 from trunkline.config.source import STRING, read_text
+from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import FileError, SettingError
-from trunkline.core.settings.upstreams import HttpServer, StdioServer
+from trunkline.core.settings.upstreams import HttpServer, StdioServer, UpstreamSettings
 
 _COMMENT = re.compile(rf"{STRING}|(//[^\n]*|/\*.*?\*/)", re.DOTALL)
 _LAST_COMMA = re.compile(rf"{STRING}|(,)(?=\s*[\]}}])")
@@ -39,7 +40,7 @@ def merge(file: Path, values: dict[str, Any], base: Path) -> dict[str, str]:
             continue
         try:
             table, block = _block(entry, added, file)
-            convert(_KINDS[table], block | {"command" if "args" in block else "url": ""}, "", base)
+            _check(table, key, block, added, base)
         except SettingError as error:
             found = re.search(rf"{re.escape(json.dumps(key, ensure_ascii=False))}\s*:\s*\{{", text)
             line = text.count("\n", 0, found.start()) + 1 if found else None
@@ -51,6 +52,18 @@ def merge(file: Path, values: dict[str, Any], base: Path) -> dict[str, str]:
         if isinstance(values.setdefault(table, {}), dict):
             values[table][key] = block
     return refused
+
+
+def _check(table: str, key: str, block: dict[str, Any], added: dict[str, Any], base: Path) -> None:
+    """Find the entry's own faults. Those of our block are left for the loader to report."""
+    needed = {name: added[name] for name in ("command", "url", "server_name") if name in added}
+    place = f"{table}.{process_key(key)}"
+    try:
+        server = convert(_KINDS[table], {"server_name": key} | block | needed, place, base)
+        tables: dict[str, Any] = {table: {process_key(key): server}}
+        UpstreamSettings.check(Settings(**tables))
+    except SettingError as error:
+        raise SettingError(error.key[len(place) + 1 :] or "entry", error.cause) from None
 
 
 def _entries(file: Path, text: str) -> dict[str, Any]:

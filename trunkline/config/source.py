@@ -15,9 +15,11 @@ from hocon._internal.parser.parser import parse_tokens
 from trunkline.core.settings.kinds import FileError
 
 STRING = r'"(?:\\.|[^"\\\n])*"'
-# The gateway plugin writes pairs as {"KEY", "value"}, which is not HOCON. Strings and comments
-# are matched first, so that nothing inside them changes.
-_PAIR = re.compile(rf'""".*?"""|{STRING}|(?:#|//)[^\n]*|(\{{\s*{STRING}\s*),', re.DOTALL)
+# The gateway plugin writes pairs as {"KEY", "value"}, which is not HOCON; and a bare URL would
+# silently end at its //. Strings and comments are matched too, so that nothing in them counts.
+_SPECIAL = re.compile(
+    rf'""".*?"""|{STRING}|(?:#|//)[^\n]*|(?P<pair>\{{\s*{STRING}\s*),|(?P<url>\w://)', re.DOTALL
+)
 
 
 class Written(str):
@@ -72,7 +74,13 @@ def line_of(path: Path, key: str) -> int | None:
 
 
 def _hocon(path: Path) -> str:
-    return _PAIR.sub(lambda found: f"{found[1]}:" if found[1] else found[0], read_text(path))
+    def mend(found: re.Match[str]) -> str:
+        if found["url"]:
+            line = found.string.count("\n", 0, found.start()) + 1
+            raise FileError(path, line, "put the URL in double quotes; a bare // starts a comment")
+        return f"{found['pair']}:" if found["pair"] else found[0]
+
+    return _SPECIAL.sub(mend, read_text(path))
 
 
 def _places(node: object, prefix: str) -> Iterator[tuple[str, int]]:

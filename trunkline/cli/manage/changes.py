@@ -6,7 +6,14 @@ from pathlib import Path
 
 from trunkline import config
 from trunkline.cli.common import as_failure, place
-from trunkline.cli.manage.checks import check_files, check_mqtt_ports, tls_files, upstream_faults
+from trunkline.cli.manage.checks import (
+    check_files,
+    check_mqtt_ports,
+    module_faults,
+    module_files,
+    tls_files,
+    upstream_faults,
+)
 from trunkline.core.settings import Settings
 from trunkline.core.settings.access import AccessSettings, RuleFile
 from trunkline.core.settings.fleet import FleetSettings
@@ -14,7 +21,7 @@ from trunkline.core.settings.gate import GateSettings
 from trunkline.core.settings.http import HttpSettings
 from trunkline.core.settings.kinds import SettingError
 from trunkline.core.settings.node import NodeSettings
-from trunkline.core.settings.upstreams import InternalServer, ToolModules, UpstreamSettings
+from trunkline.core.settings.upstreams import UpstreamSettings
 from trunkline.mesh.home import Home
 from trunkline.mesh.query import QueryError, query_all
 from trunkline.services import control
@@ -22,7 +29,16 @@ from trunkline.services import control
 RELOAD_TIMEOUT = 30.0
 # These shape the tree itself, or the keys and addresses by which its processes know each other.
 FIXED = ("state_dir", "http_workers", "cluster_secret", "node_name", "node_address")
-IN_PLACE = ("audit", "config_", "jwks_", "jwt_", "mcp_servers_file", "mqtt_password_file")
+IN_PLACE = (  # The starts of keys, beside the rule blocks and the upstreams.
+    *("audit", "config_", "jwks_", "jwt_", "mcp_servers_file"),
+    *(
+        "mqtt_address",
+        "mqtt_extra_addresses",
+        "mqtt_certfile",
+        "mqtt_keyfile",
+        "mqtt_password_file",
+    ),
+)
 # Whom a changed key restarts: the line of the first area that has it, by the starts of names.
 _AREAS = (
     (NodeSettings, ("",)),
@@ -32,7 +48,7 @@ _AREAS = (
     (GateSettings, ("gate",)),
     (UpstreamSettings, ("upstream-tools",)),
 )
-_TLS_USERS = {"": ("http-",), "mqtt": ("gate",), "broker": ("connector", "gate")}
+_TLS_READERS = {"": ("http-",), "broker_": ("connector",)}  # The gate reads its own again.
 
 
 @dataclass
@@ -81,6 +97,9 @@ def _validated(old: Settings) -> Settings:
     new = config.load(old.config_file)
     for key in new.refused_servers.keys() - old.refused_servers.keys():
         raise SettingError("mcp_servers_file", new.refused_servers[key])
+    touched = [name for name in new.processes if _files_changed(new, Home(old), name)]
+    for fault in module_faults(new, touched):
+        raise SettingError("a module is broken", fault)
     check_files(new)
     try:
         check_mqtt_ports(new, old)
@@ -119,7 +138,8 @@ def _apply(
     if adopt:
         control.wait_until_up(new, added)
         report.lines += [f"added {name}" for name in added]
-    report.lines += [f"warning: {fault}" for fault in upstream_faults(new)]
+    faults = [*new.refused_servers.values(), *upstream_faults(new)]
+    report.lines += [f"warning: {fault}" for fault in faults]
 
     errors = [f"{name} did not reload: {answers[name]}" for name in others if name not in done]
     if chores:
@@ -132,17 +152,9 @@ def _apply(
 
 def _files_changed(settings: Settings, home: Home, name: str) -> bool:
     """Whether a certificate or a module that the process read at its start is newer than that."""
-    files: list[Path | None] = []
+    files: list[Path | None] = [*module_files(settings, name)]
     for prefix, *paths in tls_files(settings):
-        files += paths if name.startswith(_TLS_USERS[prefix.partition("_")[0]]) else []
-    modules: tuple[str, ...] = ()
-    server = settings.upstreams.get(name.removeprefix("upstream-")) if "-" in name else None
-    if isinstance(server, ToolModules | InternalServer):
-        modules = server.modules if isinstance(server, ToolModules) else (server.module,)
-    elif name.startswith("http-") and settings.on_tools_call:
-        modules = (settings.on_tools_call.partition(":")[0],)
-    for module in modules:
-        file = module if module.endswith(".py") else module.replace(".", "/") + ".py"
-        files.append(settings.config_dir / file)
-    started = (home.run / f"{name}.pid").stat().st_mtime
-    return any(file and file.exists() and file.stat().st_ctime > started for file in files)
+        files += paths if name.startswith(_TLS_READERS.get(prefix, ())) else []
+    lock = home.run / f"{name}.pid"
+    started = lock.stat().st_mtime if lock.exists() else 0
+    return any(file and (not file.exists() or file.stat().st_ctime > started) for file in files)

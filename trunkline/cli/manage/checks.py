@@ -2,13 +2,13 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from trunkline.cli.common import place
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
-from trunkline.core.settings.upstreams import HttpServer, StdioServer
+from trunkline.core.settings.upstreams import HttpServer, InternalServer, StdioServer, ToolModules
 from trunkline.net.bind import bind
 
 
@@ -39,8 +39,7 @@ def check_mqtt_ports(settings: Settings, before: Settings | None = None) -> None
 
 
 def upstream_faults(settings: Settings) -> Iterator[str]:
-    """Why single upstreams cannot start. These stop nothing else."""
-    yield from settings.refused_servers.values()
+    """Why single upstreams cannot start on this host. These stop nothing else."""
     for key, server in settings.upstreams.items():
         if isinstance(server, StdioServer):
             cwd = server.cwd or settings.config_dir
@@ -55,6 +54,30 @@ def upstream_faults(settings: Settings) -> Iterator[str]:
                 _check_tls(f"upstream-{key}: ", None, None, server.cafile)
             except SettingError as error:
                 yield str(error)
+
+
+def module_files(settings: Settings, name: str) -> list[Path]:
+    """The user's Python files that a process loads, less those that are installed as packages."""
+    modules: tuple[str, ...] = ()
+    server = settings.upstreams.get(name.partition("upstream-")[2])
+    if isinstance(server, ToolModules | InternalServer):
+        modules = server.modules if isinstance(server, ToolModules) else (server.module,)
+    elif name.startswith("http-") and settings.on_tools_call:
+        modules = (settings.on_tools_call.rpartition(":")[0],)
+    named = [settings.config_dir / each for each in modules if each.endswith(".py")]
+    beside = (settings.config_dir / f"{each.replace('.', '/')}.py" for each in modules)
+    return named + [file for file in beside if file.is_file()]
+
+
+def module_faults(settings: Settings, names: Iterable[str]) -> Iterator[str]:
+    """What can be told of the processes' Python files without running them."""
+    for file in dict.fromkeys(file for name in names for file in module_files(settings, name)):
+        try:
+            compile(file.read_bytes(), file, "exec")
+        except OSError as error:
+            yield f"{file}: cannot be read: {error.strerror}"
+        except SyntaxError as error:
+            yield f"{file}:{error.lineno}: {error.msg}"
 
 
 def tls_files(settings: Settings) -> Iterator[tuple[str, Path | None, Path | None, Path | None]]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -18,11 +19,18 @@ _COLORS = {"debug": "blue", "info": "green", "warning": "yellow", "error": "red"
 
 
 def event_of(process: str, line: bytes) -> dict[str, Any]:
-    """One of our lines decoded, or another program's (Mosquitto's, a traceback's) wrapped."""
+    """A log or audit line decoded, or other output (Mosquitto's, a traceback) wrapped."""
     text = line.decode(errors="replace").rstrip()
     with suppress(ValueError, RecursionError):
-        if isinstance(event := json.loads(text), dict) and "event" in event:
+        event = json.loads(text)
+        if isinstance(event, dict) and "event" in event:
             return {"process": process} | event
+        if process.startswith("audit-"):
+            stamp = _timestamp(datetime.fromtimestamp(event.pop("time"), UTC))
+            return {"process": process[6:], "event": "audit", "timestamp": stamp, **event}
+    if process == "broker" and (found := re.fullmatch(r"(\d{10}): (.*)", text)):
+        stamp = _timestamp(datetime.fromtimestamp(int(found[1]), UTC))
+        return {"process": process, "event": found[2], "level": "warning", "timestamp": stamp}
     return {"process": process, "event": text}
 
 
@@ -41,6 +49,10 @@ def render(event: dict[str, Any], readable: bool) -> str:
         *(click.style(f"{printable(key)}=", fg="cyan") + printable(v) for key, v in rest.items()),
     ]
     return "\n    ".join([" ".join(words), *map(printable, trace.splitlines())])
+
+
+def _timestamp(moment: datetime) -> str:
+    return f"{moment:%Y-%m-%dT%H:%M:%S.%f}Z"
 
 
 class Echo:
@@ -71,7 +83,7 @@ class Echo:
             self._queue.all_tasks_done.wait_for(lambda: not self._queue.unfinished_tasks, 1)
 
     def _show(self, event: dict[str, Any]) -> None:
-        event.setdefault("timestamp", datetime.now(UTC).isoformat().replace("+00:00", "Z"))
+        event.setdefault("timestamp", _timestamp(datetime.now(UTC)))
         self.text(render(event, self.readable))
 
     def _write(self) -> None:

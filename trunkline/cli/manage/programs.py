@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from os.path import expanduser
 
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
@@ -27,10 +28,10 @@ def service_command(settings: Settings, name: str) -> list[str]:
     return command + (["-c", str(settings.config_file)] if settings.config_file else [])
 
 
-def sections(settings: Settings, prefix: str = "") -> str:
+def sections(settings: Settings, prefix: str = "", user: str | None = None) -> str:
     """One section a process, but one for all front ends, which share its listening socket."""
     listener = settings.listener
-    text = _section(settings, f"fcgi-program:{prefix}http", "http-%(process_num)d") + (
+    text = _section(settings, f"fcgi-program:{prefix}http", "http-%(process_num)d", user) + (
         f"numprocs = {settings.http_workers}\n"
         # supervisord takes no IPv6 address here. `run` puts its own socket in this one's place.
         f"socket = tcp://{'localhost' if ':' in listener.host else listener.host}:{listener.port}\n"
@@ -38,7 +39,7 @@ def sections(settings: Settings, prefix: str = "") -> str:
     )
     for name in settings.processes:
         if not name.startswith("http-"):
-            text += "\n" + _section(settings, f"program:{prefix}{name}", name)
+            text += "\n" + _section(settings, f"program:{prefix}{name}", name, user)
     return text
 
 
@@ -46,8 +47,11 @@ def escape(text: object) -> str:
     return str(text).replace("%", "%%")
 
 
-def _section(settings: Settings, heading: str, name: str) -> str:
+def _section(settings: Settings, heading: str, name: str, user: str | None) -> str:
     command = escape(shlex.join(service_command(settings, "\0"))).replace("'\0'", name)
+    as_user = ""
+    if user:  # supervisord leaves HOME as its own, where npx and uvx could not write.
+        as_user = escape(f'user = {user}\nenvironment = HOME="{expanduser("~" + user)}"\n')
     return f"""\
 [{heading}]
 command = {command}
@@ -61,4 +65,4 @@ redirect_stderr = true
 stdout_logfile = {escape(Home(settings).logs)}/{name}.log
 stdout_logfile_maxbytes = {LOG_SIZE}
 stdout_logfile_backups = {OLD_LOGS}
-"""
+{as_user}"""

@@ -1,0 +1,111 @@
+"""`trunkline init [--lan]`"""
+
+import fcntl
+import secrets
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from trunkline.cli.common import Failure, config_option
+from trunkline.config import DEFAULT_FILE
+from trunkline.core.addresses import is_loopback
+from trunkline.core.settings.kinds import SettingError
+from trunkline.net.bind import bind
+from trunkline.services.gate.passwords import add_user
+
+PASSWORD_FILE, FIRST_USER = "mqtt_users", "device"
+_SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
+
+_TEMPLATE = """\
+# Trunkline's configuration, in HOCON. Paths are relative to this file; ${{VAR}} reads the
+# environment. After an edit: `trunkline check`, then `trunkline reload`.
+
+# Where MCP clients connect. Any address but loopback needs jwt_secret or jwks_url.
+listening_address = "http://127.0.0.1:{http_port}/mcp"
+# jwt_secret = ${{TRUNKLINE_JWT_SECRET}}
+
+{mqtt}
+
+# Your own broker, in place of the embedded one.
+# broker_url = "mqtt://user:password@broker.example.com:1883"
+
+# MCP servers to host: one block each, or the file that your client already has.
+# stdio_servers.files {{
+#   command = "npx"
+#   args = ["-y", "@modelcontextprotocol/server-filesystem", "."]
+# }}
+# mcp_servers_file = "mcp.json"
+"""
+_LOCAL = """\
+# Where devices connect. Any address but loopback needs users: see `trunkline passwd`.
+mqtt_address = "mqtt://127.0.0.1:{port}"
+# mqtt_password_file = "{file}\""""
+_LAN = """\
+# Where devices connect, from the whole network. Add users with `trunkline passwd`.
+mqtt_address = "mqtt://0.0.0.0:{port}"
+mqtt_password_file = "{file}\""""
+
+
+@click.command("init")
+@config_option
+@click.option("--lan", is_flag=True, help="Open the gate to the network, with a first MQTT user.")
+def command(path: Path | None, lan: bool) -> None:
+    """Write a starting configuration. An existing file is never overwritten.
+
+    \b
+    Examples:
+      trunkline init
+      trunkline init --lan -c /etc/trunkline/trunkline.conf
+    """
+    target = path or DEFAULT_FILE
+    users = target.parent / PASSWORD_FILE
+    for file in [target, users] if lan else [target]:
+        if file.exists():
+            raise Failure(f"{file} exists already; edit it, or move it away first")
+    http_port, mqtt_port = _free_port(9998), _free_port(1883)
+    mqtt = (_LAN if lan else _LOCAL).format(port=mqtt_port, file=PASSWORD_FILE)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(_TEMPLATE.format(http_port=http_port, mqtt=mqtt))
+    click.echo(f"Wrote {target}.")
+    if lan:
+        password = secrets.token_hex(16)
+        add_user(users, FIRST_USER, password, ["*"])
+        brokers = "  or  ".join(f"mqtt://{host}:{mqtt_port}" for host in _lan_addresses())
+        click.echo(f"""\
+Wrote {users}.
+
+Put this in the firmware. The password is shown only now.
+
+  Broker     {brokers}
+  Username   {FIRST_USER}
+  Password   {password}
+  Client id  any, but different on each device
+
+To give each device a password of its own: trunkline passwd DEVICE_ID""")
+    option = f" -c {path}" if path else ""
+    click.echo(f"\nNext: `trunkline run{option}`, then `trunkline connect CLIENT{option}`.")
+
+
+def _free_port(usual: int) -> int:
+    """The usual port or, if something (a system Mosquitto, say) holds it, one soon after."""
+    for port in range(usual, usual + 20):
+        with suppress(SettingError):
+            bind("port", "127.0.0.1", port).close()
+            if port != usual:
+                click.echo(f"Port {usual} is in use, so this configuration takes {port}.")
+            return port
+    return usual
+
+
+def _lan_addresses() -> list[str]:
+    """This host's IPv4 addresses, in the order of its interfaces; failing that, its name."""
+    found = []
+    with socket.socket(type=socket.SOCK_DGRAM) as handle:
+        for _, name in socket.if_nameindex():
+            with suppress(OSError):
+                request = fcntl.ioctl(handle, _SIOCGIFADDR, name.encode().ljust(64, b"\0"))
+                found.append(socket.inet_ntoa(request[20:24]))
+    return [address for address in found if not is_loopback(address)] or [socket.gethostname()]

@@ -1,0 +1,36 @@
+"""`trunkline reload`"""
+
+import click
+
+from trunkline.cli.common import Failure, printable, progress, with_settings
+from trunkline.cli.manage import changes
+from trunkline.config import running
+from trunkline.core.settings import Settings
+from trunkline.mesh.home import Home
+
+
+@click.command("reload")
+@with_settings
+def command(settings: Settings) -> None:
+    """Apply changed rules, users, upstreams and settings, restarting only what changed.
+
+    Every file is validated first, and a bad one changes nothing.
+
+    \b
+    Examples:
+      trunkline passwd lamp-2 && trunkline reload
+    """
+    home = Home(settings)
+    with progress("Waiting for the processes that restart"):
+        if home.record("run").pid:  # It reads the files itself, since it has the environment.
+            report = running.ask(running.keeper(home, "run"), "reload", changes.Report, None)
+        elif running.recall(settings.state_dir):
+            report = changes.reload(settings)
+        else:
+            report = None
+    if report is None:
+        raise Failure("Trunkline is not running; start it with `trunkline run`")
+    for line in report.lines:
+        click.echo(printable(line))
+    if report.error:
+        raise Failure(report.error, report.status)
