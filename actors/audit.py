@@ -30,7 +30,7 @@ class Line(msgspec.Struct, omit_defaults=True, gc=False):
     server: str
     name: str  # The tool, prompt, resource or topic.
     device: str
-    # ok, tool_error, error, cancelled, denied, not_sent or unknown.
+    # ok, tool_error, error, cancelled, denied, asked (to confirm), not_sent or unknown.
     outcome: str
     ms: float = 0.0
     reason: str = ""

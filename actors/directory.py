@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trunkline.actors.base import Actor
+from trunkline.actors.listeners import Listeners
 from trunkline.core import wire
 from trunkline.core.catalogue import Catalogue
 from trunkline.net.scope import Scope
@@ -14,16 +15,26 @@ class Directory(Actor):
 
     def open(self) -> None:
         self.catalogue = Catalogue(self.process.settings)
-        self.loaded = False  # Whether every process of this node has been heard from.
+        self.loaded = False  # Whether every owner of servers has been heard from.
         self._names: list[str] | None = None
-        self._listeners: list[tuple[Scope, Callable[[], object]]] = []
+        self._listeners = Listeners()
         self._changed = False
         self._link = self.process.link(self.scope, "registry", self._on_message, self._on_state)
 
     def on_change(self, scope: Scope, callback: Callable[[], object]) -> None:
         """Call back, once a turn at most, when the catalogue has changed."""
-        self._listeners.append((scope, callback))
-        scope.on_close(lambda: self._listeners.remove((scope, callback)))
+        self._listeners.add(scope, callback)
+
+    @property
+    def complete(self) -> bool:
+        """Whether, besides, every upstream has said what it offers."""
+        listed = {
+            source
+            for replicas in self.catalogue.hosted.values()
+            for source, server in replicas.items()
+            if server.listing
+        }
+        return self.loaded and listed >= {n for n in self._names or () if "/upstream-" in n}
 
     def status(self) -> dict[str, Any]:
         return {} if self._link.up else {"problem": "waiting for the registry"}
@@ -44,6 +55,7 @@ class Directory(Actor):
 
     def _announce(self) -> None:
         self._changed = False
-        self.loaded |= self._names is not None and self.catalogue.knows(self._names)
-        for scope, callback in list(self._listeners):
-            scope.run(callback)
+        if self._names is not None and not self.loaded:
+            owners = [n for n in self._names if "/upstream-" in n or n.endswith("/connector")]
+            self.loaded = self.catalogue.knows(set(owners) - {self.process.source})
+        self._listeners.tell()

@@ -48,6 +48,10 @@ class Process:
         self._answers: dict[str, Callable[..., Any]] = {}
         self._supervisor: Supervisor
 
+    @property
+    def uptime(self) -> float:
+        return time.time() - self.started
+
     def link(
         self,
         scope: Scope,
@@ -87,6 +91,7 @@ class Process:
             self.answer(self.scope, handler.__name__, handler)
         try:
             supervisor.ask(Supervisor.start_children)
+            self.feed.open()
             log.info("started")
             _notify_systemd("READY=1")
             self.scope.every(2.0, lambda: _notify_systemd("WATCHDOG=1"))
@@ -121,7 +126,7 @@ class Process:
             "name": self.name,
             "state": "stopping" if self.stopping else state,
             "pid": os.getpid(),
-            "uptime": round(time.time() - self.started, 1),
+            "uptime": round(self.uptime, 1),
             "problem": "; ".join(problems) or None,
             "actors": actors,
         } | facts

@@ -16,13 +16,14 @@ from trunkline.actors.supervisor import Child
 from trunkline.core import wire
 from trunkline.core.entries import Device, Entry, Listing, Node
 from trunkline.mesh.link import Link
+from trunkline.services.broker.watch import BrokerWatch
 
 MAX_LINGERING = 200_000
 MAX_LINGERING_BYTES = 64 * 2**20
 
 
 def tree(process: Process) -> list[Child]:
-    return [Child("gatherer", Gatherer)]
+    return [Child("gatherer", Gatherer), Child("broker-watch", BrokerWatch)]
 
 
 class Gatherer(Actor):

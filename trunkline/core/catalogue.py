@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from trunkline.core import jsonrpc, wire
+from trunkline.core import jsonrpc, mirror, wire
 from trunkline.core.entries import Device, Entry, Listing, Member, Server
 from trunkline.core.jsonrpc import Fields
 from trunkline.core.names import colon_name, safe_name
@@ -42,6 +42,11 @@ class Offer:
     @cached_property
     def tools(self) -> dict[str, Fields]:
         return _index(self.listing.tools, "name")
+
+    @cached_property
+    def mirrors(self) -> dict[str, mirror.Mirrors]:
+        """Of the tools that want arguments repeated in headers."""
+        return {name: found for name, tool in self.tools.items() if (found := mirror.mirrors(tool))}
 
     @cached_property
     def prompts(self) -> dict[str, Fields]:

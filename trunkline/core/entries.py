@@ -1,7 +1,8 @@
 """What processes publish through the registry: the rows of the catalogue."""
 
 import hashlib
-from typing import Literal
+from functools import cached_property
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -42,7 +43,7 @@ class Server(_Entry, frozen=True):
     wants_context: bool = False  # Whether calls bring the caller's headers and claims.
 
 
-class Device(_Entry, frozen=True):
+class Device(_Entry, frozen=True, dict=True, gc=True):
     """An MCP server on MQTT. Its owner is the connector."""
 
     id: str
@@ -54,6 +55,15 @@ class Device(_Entry, frozen=True):
     announced: float = 0.0  # Unix time; the newest device's tools stand for its type.
     # The registry keeps a device that has left as "offline" for `type_linger`.
     state: Literal["online", "unreachable", "offline"] = "online"
+
+    @cached_property
+    def words(self) -> str:
+        """What a search looks in."""
+        return f"{self.id} {self.description} {self.meta.decode()}".lower()
+
+    @cached_property
+    def metadata(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.meta, type=dict[str, Any])
 
 
 class Member(_Entry, frozen=True):

@@ -149,10 +149,19 @@ class Post(_Message):
     """Between front ends: a legacy SSE POST, for the one that holds the stream."""
 
     id: int
-    session: str
+    address: str
+    url: bytes
     headers: dict[bytes, bytes]
     body: bytes
     deadline: float
+
+
+class Posted(_Message):
+    """The HTTP response to a `Post`."""
+
+    id: int
+    status: int
+    body: bytes
 
 
 class Follow(_Message):
@@ -212,7 +221,7 @@ class Goodbye(_Message):
 
 Message = (
     Call | Reply | Failed | Note | Ask | Answer | Cancel | Notify | Event
-    | KeepSessions | EndSession | CancelRequest | Post
+    | KeepSessions | EndSession | CancelRequest | Post | Posted
     | Follow | Update | Sources | Resolve | Resolved | RulesChanged
     | Query | Hello | Goodbye
 )  # fmt: skip

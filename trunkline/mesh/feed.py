@@ -19,8 +19,16 @@ class Feed:
         self._followers: dict[Peer, bool] = {}
         self._pending: dict[str, Changes] = {}
         self._names: list[str] | None = None
+        self._early: list[tuple[Peer, wire.Follow]] | None = []
         port.on(port.scope, wire.Follow, self._follow)
         port.on_gone(port.scope, lambda peer: self._followers.pop(peer, None))
+
+    def open(self) -> None:
+        """Start serving. Until now a snapshot would have lacked what the actors publish."""
+        early, self._early = self._early or [], None
+        for peer, follow in early:
+            if peer.open:
+                self._follow(peer, follow)
 
     def change(self, source: str, key: str, entry: Entry | None) -> None:
         """Set or remove an entry of a started source. Followers hear at the end of the turn."""
@@ -50,6 +58,9 @@ class Feed:
             self._tell_names(peer, exports_only)
 
     def _follow(self, peer: Peer, follow: wire.Follow) -> None:
+        if self._early is not None:
+            self._early.append((peer, follow))
+            return
         self._flush()
         self._followers[peer] = follow.exports_only
         for source, table in self.tables.items():

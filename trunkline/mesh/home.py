@@ -23,6 +23,9 @@ class Record(NamedTuple):
     starts: int
 
 
+_claimed: dict[Path, Record] = {}
+
+
 class Home:
     def __init__(self, settings: Settings) -> None:
         self._secret = settings.cluster_secret
@@ -76,12 +79,15 @@ class Home:
         except OSError:
             os.close(fd)
             return None
+        record = os.getpid(), _read(fd)[1] + 1
+        _claimed[self.run / name] = Record(*record)
         with suppress(OSError):  # Written in place, so a full disk rarely matters.
-            os.pwrite(fd, b"%10d %10d\n" % (os.getpid(), _read(fd)[1] + 1), 0)
+            os.pwrite(fd, b"%10d %10d\n" % record, 0)
         return fd
 
     def record(self, name: str) -> Record:
-        """Read another process's lock. (Reading one's own would release it.)"""
+        if own := _claimed.get(self.run / name):  # Opening one's own lock would release it.
+            return own
         try:
             fd = os.open(self.run / f"{name}.pid", os.O_RDWR)
         except FileNotFoundError:

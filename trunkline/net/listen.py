@@ -1,6 +1,5 @@
 """Listening sockets."""
 
-import errno
 import os
 import socket
 from _socket import socket as RawSocket  # gevent's own would block in `accept`.
@@ -9,25 +8,9 @@ from typing import Any
 
 import structlog
 
-from trunkline.core.settings.kinds import SettingError
 from trunkline.net.scope import READ, Action, Scope
 
 log = structlog.get_logger()
-
-BACKLOG = 4096
-
-
-def bind(key: str, host: str, port: int) -> socket.socket:
-    """Listen on the address that the setting `key` gives, or say why that is not possible."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise SettingError(key, f"cannot listen on {host}:{port}: {error.strerror}") from None
-        hint = " (a system Mosquitto often holds it)" if port == 1883 else ""
-        cause = f"port {port} on {host} is in use{hint}; stop what holds it, or choose another"
-        raise SettingError(key, cause) from None
 
 
 def inherited(port: int) -> socket.socket | None:

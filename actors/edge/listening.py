@@ -1,0 +1,82 @@
+"""A modern client's `subscriptions/listen`: subscribes, acknowledges, and stays open."""
+
+import secrets
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from trunkline.actors.edge.announcer import KINDS, Announcer, Listener
+from trunkline.actors.edge.exchange import Exchange
+from trunkline.actors.edge.switchboard import Switchboard
+from trunkline.core import jsonrpc, wire
+from trunkline.core.jsonrpc import Fields, RpcError, field, raw
+
+MAX_URIS = 1000
+
+
+class Listening:
+    """Owners keep subscriptions by session, so each listen has one of its own making."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        board: Switchboard,
+        announcer: Announcer,
+        forward: Callable[[Exchange], None],
+    ) -> None:
+        wanted = field(exchange.params, "notifications", Fields)
+        uris = list(dict.fromkeys(field(wanted, "resourceSubscriptions", list[str]) or ()))
+        if wanted is None or len(uris) > MAX_URIS:
+            cause = f"params.notifications must be an object, with at most {MAX_URIS} URIs"
+            raise RpcError(jsonrpc.INVALID_PARAMS, cause)
+        self._exchange, self._board, self._announcer = exchange, board, announcer
+        self._uris, self._granted, self._waiting = uris, set[str](), len(uris)
+        client = exchange.client.as_caller(replace(exchange.caller, session=secrets.token_hex(12)))
+        kinds = [kind for kind in KINDS if field(wanted, f"{kind}ListChanged", bool)]
+        self._listener = Listener(client, self, kinds, exchange.id)
+        exchange.on_cancel = self._close
+        for uri in uris:
+            step = _Step(self._on_subscribed, uri)
+            forward(Exchange(client, b"0", "resources/subscribe", {"uri": raw(uri)}, b"", step))
+        if not uris:
+            self._acknowledge()
+
+    def send(self, data: bytes) -> bool:
+        return self._exchange.sink.send(data)
+
+    def finish(self, data: bytes, code: int = 0) -> None:
+        self._close()
+        self._exchange.finish(data, code)
+
+    def _on_subscribed(self, uri: str, granted: bool) -> None:
+        self._waiting -= 1
+        if granted:
+            self._granted.add(uri)
+        if not self._waiting and not self._exchange.done:
+            self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        granted: dict[str, object] = {f"{kind}ListChanged": True for kind in self._listener.seen}
+        if self._granted:
+            granted["resourceSubscriptions"] = [uri for uri in self._uris if uri in self._granted]
+        self._announcer.add(self._listener)
+        method = "notifications/subscriptions/acknowledged"
+        self._listener.tell(method, jsonrpc.encode({"notifications": granted}))
+
+    def _close(self) -> None:
+        self._announcer.remove(self._listener)
+        if self._uris:
+            self._board.broadcast(wire.EndSession(self._listener.client.caller.session))
+
+
+class _Step:
+    """The sink of one of the subscriptions."""
+
+    def __init__(self, done: Callable[[str, bool], None], uri: str) -> None:
+        self._done, self._uri = done, uri
+
+    def send(self, data: bytes) -> bool:
+        return False
+
+    def finish(self, data: bytes, code: int = 0) -> None:
+        self._done(self._uri, bool(data) and not code)

@@ -1,0 +1,297 @@
+"""The exchanges in flight, and the links to the processes that own the servers."""
+
+import itertools
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import gevent
+from msgspec import Raw
+
+from trunkline.actors.audit import Audit, Line
+from trunkline.actors.base import Actor
+from trunkline.actors.directory import Directory
+from trunkline.actors.edge.exchange import Exchange
+from trunkline.actors.process import Process
+from trunkline.core import jsonrpc, wire
+from trunkline.core.jsonrpc import RpcError, field
+from trunkline.core.metrics import Sample
+from trunkline.core.seal import seal, unseal
+from trunkline.core.session.desk import INPUT_TIMEOUT
+from trunkline.mesh.link import Link
+
+if TYPE_CHECKING:
+    from trunkline.actors.edge.tracing import Tracer
+
+GRACE = 0.3  # Past a deadline, the owner has this long to say what became of the call.
+HOLD = 0.3  # How long a call waits, unsent, for a link that may be about to come up.
+MAX_BYTES_IN_FLIGHT = 256 * 2**20
+
+_OUTCOMES = {wire.Status.OK: "ok", wire.Status.TOOL_ERROR: "tool_error", wire.Status.ERROR: "error"}
+
+
+class Switchboard(Actor):
+    def __init__(self, process: Process, directory: Directory, audit: Audit) -> None:
+        super().__init__(process)
+        self._directory, self._audit = directory, audit
+
+    def open(self) -> None:
+        self.exchanges: dict[int, Exchange] = {}  # Every routed request, sent or being vetted.
+        self.links: dict[str, Link] = {}  # By source.
+        # What the other actors of the edge take from the links.
+        self.on_event: Callable[[str, wire.Event | wire.Ask], bool] = lambda *_: False
+        self.on_own_answer: Callable[[wire.Answer], object] = lambda _: None
+        self.on_posted: Callable[[wire.Posted], object] = lambda _: None
+        self.numbers = itertools.count(1)
+        self._prefix = secrets.token_hex(4)
+        self._key = self.process.home.key("ask")
+        self._sent: dict[str, set[int]] = {}  # By owner.
+        self._by_identity: Counter[str] = Counter()
+        self._bytes = 0
+        self._tracer: Tracer | None = None
+        if self.process.settings.otel_endpoint:
+            from trunkline.actors.edge import tracing
+
+            self._tracer = tracing.Tracer(self.process, self.scope)
+        self._directory.on_change(self.scope, self.reload)
+        self.scope.every(0.1, self._expire)
+        self.reload()
+
+    def reload(self) -> None:
+        """Link to every owner and, if this is a front end, to the other front ends."""
+        settings = self.process.settings
+        kinds = ("upstream-", "http-") if self.process.name.startswith("http-") else ("upstream-",)
+        wanted = {
+            source: member.address
+            for source, member in self._directory.catalogue.members.items()
+            if source.partition("/")[2].startswith(kinds) and member.address
+        }
+        for name in settings.processes:
+            if name.startswith((*kinds, "connector")):
+                wanted[f"{settings.node_name}/{name}"] = name
+        wanted.pop(self.process.source, None)
+        for source in [s for s, link in self.links.items() if wanted.get(s) != link.peer]:
+            self.links.pop(source).close()
+            del self._sent[source]
+        for source in wanted.keys() - self.links.keys():
+            self._sent[source] = set()
+            on_message, on_state = (
+                partial(self._on_message, source),
+                partial(self._on_state, source),
+            )
+            self.links[source] = self.process.link(self.scope, wanted[source], on_message, on_state)
+
+    def drain(self) -> None:
+        deadline = time.monotonic() + self.process.settings.call_timeout + GRACE
+        while self.exchanges and time.monotonic() < deadline:
+            gevent.sleep(0.02)
+        for exchange in list(self.exchanges.values()):
+            self.give_up(exchange, "The gateway stopped before the call ended.")
+
+    def status(self) -> dict[str, Any]:
+        return {"calls_in_flight": len(self.exchanges)}
+
+    def metrics(self) -> Iterable[Sample]:
+        yield Sample("calls_in_flight", len(self.exchanges))
+
+    def admit(self, exchange: Exchange, timeout: float) -> None:
+        """Start an exchange's clock, or raise RpcError. No caller or server gets every place."""
+        limit, identity = self.process.settings.max_calls_in_flight, exchange.caller.identity
+        if len(self.exchanges) * 2 >= limit and (
+            len(self.exchanges) >= limit
+            or (identity and self._by_identity[identity] * 2 >= limit)
+            or len(self._sent.get(exchange.owner, ())) * 4 >= limit * 3
+        ):
+            raise overloaded("Too many calls are in flight.")
+        if self._bytes > MAX_BYTES_IN_FLIGHT:
+            raise overloaded("Too much data is in flight.")
+        exchange.number = next(self.numbers)
+        exchange.started = time.monotonic()
+        exchange.deadline = min(exchange.deadline, exchange.started + timeout)
+        self.exchanges[exchange.number] = exchange
+        if identity:
+            self._by_identity[identity] += 1
+
+    def send(self, exchange: Exchange, context: bytes = b"") -> None:
+        """Hand an admitted exchange to its owner, once."""
+        link = self.links.get(exchange.owner)
+        if exchange.number not in self.exchanges:
+            return
+        if link is None or not link.up:
+            if time.monotonic() - exchange.started < HOLD:
+                self.scope.later(0.03, partial(self.send, exchange, context))
+            else:
+                self.fail(exchange, "not_sent", f"{_label(exchange)} is restarting. Try again.")
+            return
+        if self._tracer:
+            self._tracer.start(exchange)
+        params = jsonrpc.encode(exchange.params)
+        exchange.size = len(params)
+        self._bytes += exchange.size
+        self._sent[exchange.owner].add(exchange.number)
+        link.send(
+            wire.Call(
+                exchange.number,
+                f"{self._prefix}-{exchange.number}",
+                exchange.caller,
+                exchange.server,
+                exchange.target,
+                exchange.method,
+                exchange.name,
+                params,
+                exchange.meta,
+                exchange.deadline + link.offset,
+                context,
+                exchange.spelling,
+            )
+        )
+
+    def request_id(self) -> str:
+        """An id for a request that never became an exchange."""
+        return f"{self._prefix}-{next(self.numbers)}"
+
+    def broadcast(self, message: wire.Message) -> None:
+        for link in self.links.values():
+            link.send(message)
+
+    def cancel(self, exchange: Exchange) -> None:
+        if exchange.number in self.exchanges:
+            self._recall(exchange)
+            self.record(exchange, "cancelled")
+            exchange.finish(b"")
+
+    def cancel_request(self, session: str, request_id: bytes) -> bool:
+        """Cancel by the client's own id. False if no such request is in flight here."""
+        for exchange in self.exchanges.values():
+            if exchange.id == request_id and exchange.caller.session == session:
+                self.cancel(exchange)
+                return True
+        return False
+
+    def give_up(self, exchange: Exchange, reason: str) -> None:
+        self.fail(exchange, "unknown" if self._recall(exchange) else "not_sent", reason)
+
+    def fail(self, exchange: Exchange, outcome: wire.Outcome, reason: str, why: str = "") -> None:
+        """`why` makes it a denial in the audit; the caller is told only the reason."""
+        request_id = self.record(exchange, "denied" if why else outcome, why or reason)
+        exchange.fail(outcome, reason, request_id)
+
+    def record(self, exchange: Exchange, outcome: str, reason: str = "") -> str:
+        """Close an exchange's account. Returns its request id."""
+        number, identity = exchange.number or next(self.numbers), exchange.caller.identity
+        request_id, ms = f"{self._prefix}-{number}", 0.0
+        if self.exchanges.pop(number, None):
+            ms = int((time.monotonic() - exchange.started) * 1e6) / 1000
+            if exchange.size:
+                self._bytes -= exchange.size
+                self._sent[exchange.owner].discard(number)
+            if identity:
+                self._by_identity[identity] -= 1
+                if not self._by_identity[identity]:
+                    del self._by_identity[identity]
+        line = Line(
+            request_id,
+            identity,
+            exchange.client.address,
+            exchange.method,
+            exchange.server,
+            exchange.name,
+            exchange.target,
+            outcome,
+            ms,
+            reason,
+        )
+        if self.process.settings.audit_arguments and "arguments" in exchange.params:
+            line.arguments = Raw(jsonrpc.one_line(bytes(exchange.params["arguments"])))
+        self._audit.record(line)
+        if exchange.span and self._tracer:
+            self._tracer.end(exchange, line)
+        return request_id
+
+    def question(self, source: str, ask: wire.Ask) -> bytes:
+        """An `Ask` as a request to the client. Its id leads any front end back to the asker."""
+        ask_id = jsonrpc.encode(seal(self._key, (source, ask.handle), ask.session))
+        return jsonrpc.request(ask_id, ask.method, ask.params)
+
+    def answer(self, session: str, message: jsonrpc.Message) -> None:
+        """Route a client's response to whoever asked."""
+        ask_id = field({"id": message.id}, "id", str) or ""
+        if found := unseal(self._key, ask_id, tuple[str, str], session):
+            source, handle = found
+            is_error = message.result is None
+            body = bytes(message.error) if is_error else jsonrpc.encode(message.result)
+            if source == self.process.source:
+                self.on_own_answer(wire.Answer(handle, is_error, body))
+            elif link := self.links.get(source):
+                link.send(wire.Answer(handle, is_error, body))
+
+    def _recall(self, exchange: Exchange) -> bool:
+        """Tell the owner to drop a call. False if it never got it."""
+        if exchange.size:
+            self.links[exchange.owner].send(wire.Cancel(exchange.number))
+        return bool(exchange.size)
+
+    def _on_message(self, source: str, message: wire.Message) -> None:
+        if type(message) is wire.Reply:
+            if exchange := self.exchanges.get(message.id):
+                self._on_reply(exchange, message)
+        elif type(message) is wire.Failed:
+            if exchange := self.exchanges.get(message.id):
+                self.fail(exchange, message.outcome, message.reason)
+        elif type(message) is wire.Note:
+            if exchange := self.exchanges.get(message.id):
+                exchange.sink.send(jsonrpc.notification(message.method, message.params))
+        elif type(message) is wire.Ask and message.id:
+            self._on_ask(source, message)
+        elif isinstance(message, wire.Event | wire.Ask):
+            self.on_event(source, message)
+        elif type(message) is wire.Posted:
+            self.on_posted(message)
+
+    def _on_reply(self, exchange: Exchange, reply: wire.Reply) -> None:
+        body, code = reply.body, 0
+        is_error = reply.status is wire.Status.ERROR
+        if is_error:
+            error = field({"error": Raw(body)}, "error", jsonrpc.Fields)
+            code = field(error, "code", int) or jsonrpc.INTERNAL_ERROR
+            if code == jsonrpc.OVERLOADED:  # Only our own refusal means that nothing ran.
+                code = jsonrpc.INTERNAL_ERROR
+        elif exchange.rewrite:
+            result = jsonrpc.decode_fields(body)
+            exchange.rewrite(result)
+            body = jsonrpc.encode(result)
+        exchange.finish(jsonrpc.response(exchange.id, body, is_error), code)
+        self.record(exchange, _OUTCOMES[reply.status])
+
+    def _on_ask(self, source: str, ask: wire.Ask) -> None:
+        exchange = self.exchanges.get(ask.id)
+        if exchange and (
+            exchange.sink.send(self.question(source, ask)) or self.on_event(source, ask)
+        ):
+            exchange.deadline = max(exchange.deadline, time.monotonic() + INPUT_TIMEOUT)
+        else:
+            error = RpcError(jsonrpc.INTERNAL_ERROR, "The client has no stream to be asked on.")
+            self.links[source].send(wire.Answer(ask.handle, True, error.body()))
+
+    def _on_state(self, source: str, up: bool) -> None:
+        for number in () if up else list(self._sent[source]):
+            if exchange := self.exchanges.get(number):
+                self.fail(exchange, "unknown", f"The link to {_label(exchange)} was lost.")
+
+    def _expire(self) -> None:
+        horizon = time.monotonic() - GRACE
+        for exchange in [e for e in self.exchanges.values() if e.deadline < horizon]:
+            self.give_up(exchange, f"{_label(exchange)} did not answer in time.")
+
+
+def overloaded(cause: str) -> RpcError:
+    return RpcError(
+        jsonrpc.OVERLOADED, f"{cause} Try again shortly.", {"trunkline/outcome": "not_sent"}
+    )
+
+
+def _label(exchange: Exchange) -> str:
+    return "The device connector" if exchange.target else f"Server {exchange.server}"

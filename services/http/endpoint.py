@@ -1,0 +1,162 @@
+"""The MCP paths: who is let in, and under which session."""
+
+import time
+from functools import partial
+from urllib.parse import unquote
+
+from trunkline.actors.audit import Audit, Line
+from trunkline.actors.base import Actor
+from trunkline.actors.edge.announcer import Announcer
+from trunkline.actors.edge.dispatcher import Dispatcher
+from trunkline.actors.edge.switchboard import Switchboard
+from trunkline.actors.process import Process
+from trunkline.core import jsonrpc, revisions, wire
+from trunkline.core.jsonrpc import RpcError
+from trunkline.core.principal import Principal
+from trunkline.services.http.auth import Authenticator, Refusal
+from trunkline.services.http.connection import Connection, Request
+from trunkline.services.http.legacy_sse import LegacySse, Relayed
+from trunkline.services.http.origins import Forbidden, Origins, preflight
+from trunkline.services.http.sinks import refuse
+from trunkline.services.http.streamable import Streamable
+from trunkline.services.http.visit import Place, Tickets, Visit
+
+MAX_ENDED = 100_000  # Ended sessions that are remembered, to be answered with 404.
+
+
+class Endpoint(Actor):
+    def __init__(
+        self,
+        process: Process,
+        auth: Authenticator,
+        audit: Audit,
+        board: Switchboard,
+        announcer: Announcer,
+        dispatcher: Dispatcher,
+    ) -> None:
+        super().__init__(process)
+        self.auth, self._audit, self._board = auth, audit, board
+        self._announcer, self._dispatcher = announcer, dispatcher
+
+    def open(self) -> None:
+        process, board, announcer = self.process, self._board, self._announcer
+        self.origins = Origins(process.settings)
+        self._path, self._sse_path = process.settings.listener.path, process.settings.sse_path
+        self._tickets = Tickets(process.home.key("session"))
+        self._ended: dict[str, None] = {}
+        self._streamable = Streamable(self._dispatcher, announcer, self._tickets, self._end)
+        self._sse = LegacySse(
+            process, self.scope, board, announcer, self._streamable, self._tickets, self.handle
+        )
+        process.port.on(self.scope, wire.EndSession, lambda _, end: self._end(end.session))
+        process.port.on(
+            self.scope,
+            wire.CancelRequest,
+            lambda _, m: board.cancel_request(m.session, m.request_id),
+        )
+        self.auth.on_regrant(self.scope, announcer.review)
+
+    def handle(self, connection: Connection | Relayed, request: Request) -> bool:
+        """Serve a request if its path is one of MCP's."""
+        trace = request.headers.pop(b"traceparent", None)
+        visit: Visit | None = connection.memo
+        if (
+            visit is not None
+            and visit.headers == request.headers
+            and visit.url == request.url
+            and visit.method == request.method
+            and time.time() < (principal := visit.client.principal).expires
+            and not principal.grant.refusal
+        ):
+            self._serve(connection, request, visit, trace)
+            return True
+        place = self._place(request)
+        if place is None:
+            return False
+        try:
+            cors = self.origins.check(request.headers)
+        except Forbidden as error:
+            self._deny(connection, request, Refusal(403, str(error), []), b"")
+            return True
+        if request.method == b"OPTIONS":
+            connection.respond(200, cors + preflight(request.headers))
+        else:
+            admitted = partial(self._on_admitted, connection, request, place, cors, trace)
+            self.auth.admit(request.headers.get(b"authorization"), admitted)
+        return True
+
+    def _place(self, request: Request) -> Place | None:
+        path = unquote(request.url.partition(b"?")[0].decode(errors="replace")).removesuffix("/")
+        if path == self._sse_path and (request.method == b"GET" or path != self._path):
+            return Place(True, None, "")
+        if path == self._path:
+            return Place(False, None, "")
+        if path.startswith(f"{self._sse_path}/"):
+            return Place(True, None, path[len(self._sse_path) + 1 :])
+        if path.startswith(f"{self._path}/"):
+            return Place(False, path[len(self._path) + 1 :], "")
+        return None
+
+    def _on_admitted(
+        self,
+        connection: Connection | Relayed,
+        request: Request,
+        place: Place,
+        cors: bytes,
+        trace: bytes | None,
+        principal: Principal | Refusal,
+    ) -> None:
+        if isinstance(principal, Refusal):
+            self._deny(connection, request, principal, cors)
+            return
+        headers, ticket = request.headers, None
+        text = place.ticket or headers.get(b"mcp-session-id", b"").decode("latin-1")
+        if text and headers.get(b"mcp-protocol-version") != revisions.MODERN.encode():
+            ticket = self._tickets.read(text, principal.identity, place.server)
+            if ticket is None or bool(ticket.holder) != place.sse:
+                refuse(connection, 404, cors, _NO_SESSION)
+                return
+        address = self.origins.client_address(connection.address, headers)
+        visit = Visit(request, place, cors, principal, ticket, address, self.process.settings)
+        connection.memo = visit
+        self._serve(connection, request, visit, trace)
+
+    def _serve(
+        self, connection: Connection | Relayed, request: Request, visit: Visit, trace: bytes | None
+    ) -> None:
+        client = visit.client
+        if client.caller.session in self._ended:
+            refuse(connection, 404, visit.cors, _NO_SESSION)
+        elif client.server and not client.view(self._announcer.views).shelf(client.server):
+            error = RpcError(jsonrpc.INVALID_REQUEST, f"Unknown server: {client.server[:200]}")
+            self._record(connection, request, client.caller.identity, error.message)
+            refuse(connection, 404, visit.cors, error)
+        elif isinstance(connection, Relayed) or visit.place.sse:
+            self._sse.serve(connection, request, visit, trace)
+        else:
+            self._streamable.serve(connection, request, visit, trace)
+
+    def _end(self, session: str) -> None:
+        self._ended[session] = None
+        if len(self._ended) > MAX_ENDED:
+            self._ended = dict.fromkeys(list(self._ended)[MAX_ENDED // 2 :])
+        self._announcer.end(session)
+
+    def _deny(
+        self, connection: Connection | Relayed, request: Request, refusal: Refusal, cors: bytes
+    ) -> None:
+        self._record(connection, request, "", refusal.cause)
+        headers = "".join(f"{name}: {value}\r\n" for name, value in refusal.headers).encode()
+        refuse(connection, refusal.status, cors + headers, RpcError(jsonrpc.DENIED, refusal.cause))
+
+    def _record(
+        self, connection: Connection | Relayed, request: Request, who: str, cause: str
+    ) -> None:
+        address = self.origins.client_address(connection.address, request.headers)
+        method, request_id = request.method.decode(), self._board.request_id()
+        self._audit.record(Line(request_id, who, address, method, "", "", "", "denied", 0, cause))
+
+
+_NO_SESSION = RpcError(
+    jsonrpc.INVALID_REQUEST, "The session is unknown or has ended: initialize again."
+)

@@ -1,0 +1,109 @@
+"""The listening socket and its connections."""
+
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import gevent
+
+from trunkline.actors.base import Actor
+from trunkline.actors.directory import Directory
+from trunkline.actors.edge.announcer import Announcer
+from trunkline.actors.process import Process
+from trunkline.core.metrics import Sample
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.net.bind import bind
+from trunkline.net.listen import accept, inherited
+from trunkline.services.http.connection import RETRY, Connection, Request
+from trunkline.services.http.endpoint import Endpoint
+from trunkline.services.http.web import Web
+
+LOAD_WAIT = 3.0  # Connections wait in the socket's queue this long for the catalogue.
+LINGER = 1  # While stopping, a connection used this many seconds ago may be about to be used.
+MAX_UNREAD = 512 * 2**20  # By all clients together.
+
+_FULL = b"HTTP/1.1 503 Service Unavailable\r\n%bcontent-length: 0\r\n\r\n" % RETRY
+
+
+def tls_context(settings: Settings) -> ssl.SSLContext | None:
+    if settings.listener.scheme != "https" or settings.certfile is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.certfile, settings.keyfile, password="")
+    except OSError as error:
+        cause = f"cannot use {settings.certfile} with the key {settings.keyfile}: {error}"
+        raise SettingError("certfile", cause) from None
+    return context
+
+
+class Server(Actor):
+    def __init__(
+        self, process: Process, directory: Directory, announcer: Announcer, endpoint: Endpoint
+    ) -> None:
+        super().__init__(process)
+        self._directory, self._announcer, self._endpoint = directory, announcer, endpoint
+
+    def open(self) -> None:
+        settings = self.process.settings
+        self.connections: set[Connection] = set()
+        self.uploading, self.draining = 0, False
+        self.max_body = settings.max_message_size
+        self._web = Web(self.process, self.scope, self._directory, self._endpoint)
+        self._tls = tls_context(settings)
+        _, host, port, _ = settings.listener
+        with inherited(port) or bind("listening_address", host, port) as listener:
+            _wait(lambda: self._directory.loaded, LOAD_WAIT)
+            self._stop_accepting = accept(self.scope, listener, self._on_accept)
+        self.scope.every(1.0, self._tick)
+
+    def reload(self) -> None:
+        self._tls = tls_context(self.process.settings)
+
+    def drain(self) -> None:
+        """Each further response says that its connection closes, so no request is cut off."""
+        self._stop_accepting()
+        self.draining = True
+        self._announcer.drain()
+        _wait(lambda: all(c.idle and c.age > LINGER for c in self.connections), LINGER + 1.5)
+        self._announcer.drain()
+        _wait(lambda: not any(c.stream.backlog for c in self.connections), 5.0)
+
+    def status(self) -> dict[str, Any]:
+        return {"connections": len(self.connections)}
+
+    def metrics(self) -> Iterable[Sample]:
+        yield Sample("http_connections", len(self.connections))
+
+    def handle(self, connection: Connection, request: Request) -> None:
+        if not self._endpoint.handle(connection, request):
+            self._web.handle(connection, request)
+
+    def _on_accept(self, fd: int, address: Any) -> None:
+        if len(self.connections) < self.process.settings.max_connections:
+            Connection(self, fd, address[0], self._tls)
+            return
+        with suppress(OSError):
+            os.write(fd, b"" if self._tls else _FULL)
+        os.close(fd)
+
+    def _tick(self) -> None:
+        for connection in list(self.connections):
+            connection.tick()
+        behind = sorted(
+            (c.stream for c in self.connections if c.stream.backlog), key=lambda s: s.backlog
+        )
+        unread = sum(stream.backlog for stream in behind)
+        while unread > MAX_UNREAD:
+            unread -= behind[-1].backlog
+            behind.pop().close()
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        gevent.sleep(0.01)

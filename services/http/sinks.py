@@ -1,0 +1,106 @@
+"""The ways in which messages go back to an HTTP client."""
+
+from typing import Protocol
+
+from trunkline.actors.edge.exchange import Sink
+from trunkline.core import jsonrpc
+from trunkline.core.jsonrpc import RpcError
+from trunkline.services.http.connection import JSON, RETRY, Connection
+from trunkline.services.http.visit import Visit
+
+_MODERN_STATUS = {
+    jsonrpc.METHOD_NOT_FOUND: 404,
+    jsonrpc.HEADER_MISMATCH: 400,
+    jsonrpc.MISSING_CAPABILITY: 400,
+    jsonrpc.UNSUPPORTED_VERSION: 400,
+}
+
+
+class Responder(Protocol):
+    def respond(self, status: int, headers: bytes = b"", body: bytes = b"") -> None: ...
+
+
+def refuse(responder: Responder, status: int, headers: bytes, error: RpcError) -> None:
+    body = jsonrpc.response(error.request_id, error.body(), True)
+    responder.respond(status, JSON + headers, body)
+
+
+class Response:
+    """The response to one POST: plain JSON, unless something has to go ahead of it."""
+
+    __slots__ = ("_connection", "_visit", "headers", "modern")
+
+    def __init__(self, connection: Connection, visit: Visit) -> None:
+        self._connection, self._visit, self.modern = connection, visit, False
+        self.headers = visit.cors
+        connection.on_slow = self.stream
+
+    def stream(self) -> bool:
+        if self._visit.takes_events and not self._connection.streaming:
+            self._connection.start_events(self.headers)
+        return self._visit.takes_events
+
+    def send(self, data: bytes) -> bool:
+        if self._connection.stream.closed or not self.stream():
+            return False
+        self._connection.event(data)
+        return True
+
+    def finish(self, data: bytes, code: int = 0) -> None:
+        connection = self._connection
+        status = _MODERN_STATUS.get(code, 200) if self.modern else 200
+        if not connection.streaming:
+            if code == jsonrpc.OVERLOADED:
+                connection.respond(429, JSON + RETRY + self.headers, data)
+                return
+            if status != 200 or (data and self._visit.takes_json):
+                connection.respond(status, JSON + self.headers, data)
+                return
+        if self.stream():
+            if data:
+                connection.event(data)
+            connection.end_events()
+        else:
+            connection.respond(202, self.headers)
+
+
+class Batch:
+    """Gathers the responses to a 2025-03-26 batch into one array."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._waiting = sink, 1
+        self._responses: list[bytes] = []
+
+    def expect(self) -> None:
+        self._waiting += 1
+
+    def seal(self) -> bool:
+        """Nothing more is expected. False if nothing was, in which case the sink is left alone."""
+        if self._waiting == 1 and not self._responses:
+            return False
+        self.finish(b"")
+        return True
+
+    def send(self, data: bytes) -> bool:
+        return self._sink.send(data)
+
+    def finish(self, data: bytes, code: int = 0) -> None:
+        self._waiting -= 1
+        if data:
+            self._responses.append(data)
+        if not self._waiting:
+            self._sink.finish(b"[%b]" % b",".join(self._responses) if self._responses else b"")
+
+
+class OnStream:
+    """A request of the 2024-11-05 transport: everything goes on the session's one stream."""
+
+    def __init__(self, stream: Sink) -> None:
+        self._stream = stream
+
+    def send(self, data: bytes) -> bool:
+        return self._stream.send(data)
+
+    def finish(self, data: bytes, code: int = 0) -> None:
+        if data:
+            self.send(data)

@@ -1,0 +1,160 @@
+"""Streamable HTTP, in both eras."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from msgspec import Raw
+
+from trunkline.actors.edge.announcer import Announcer, Listener
+from trunkline.actors.edge.dispatcher import Dispatcher
+from trunkline.actors.edge.exchange import Exchange, Sink
+from trunkline.core import greeting, jsonrpc, revisions, screening
+from trunkline.core.jsonrpc import INVALID_REQUEST, RpcError
+from trunkline.core.revisions import MODERN
+from trunkline.services.http.connection import Connection, Request
+from trunkline.services.http.sinks import Batch, Response, refuse
+from trunkline.services.http.visit import Ticket, Tickets, Visit, new_session
+
+MAX_BATCH = 128
+
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+is_batch = re.compile(rb"\s*\[").match
+_decode_batch = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Streamable:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        announcer: Announcer,
+        tickets: Tickets,
+        on_ended: Callable[[str], None],
+    ) -> None:
+        self.dispatcher, self._announcer = dispatcher, announcer
+        self._tickets, self._on_ended = tickets, on_ended
+
+    def serve(
+        self, connection: Connection, request: Request, visit: Visit, trace: bytes | None
+    ) -> None:
+        session = visit.client.caller.session
+        if request.method == b"POST" and (visit.takes_json or visit.takes_events):
+            self._post(connection, request.body, visit, trace)
+        elif request.method == b"POST" or (request.method == b"GET" and not visit.takes_events):
+            cause = "Accept must allow application/json or, for a stream, text/event-stream."
+            refuse(connection, 406, visit.cors, RpcError(INVALID_REQUEST, cause))
+        elif request.method not in (b"GET", b"DELETE") or visit.stated_version == MODERN:
+            error = RpcError(INVALID_REQUEST, "Send MCP messages with POST.")
+            refuse(connection, 405, visit.cors + b"allow: POST\r\n", error)
+        elif not session:
+            error = RpcError(INVALID_REQUEST, "This needs the Mcp-Session-Id that initialize gave.")
+            refuse(connection, 400, visit.cors, error)
+        elif request.method == b"DELETE":
+            self._on_ended(session)
+            self.dispatcher.end_session(session)
+            connection.respond(200, visit.cors)
+        else:
+            self.listen(connection, visit)
+
+    def listen(self, connection: Connection, visit: Visit) -> Listener:
+        """Make the connection a legacy session's stream."""
+        response = Response(connection, visit)
+        listener = Listener(visit.client, response)
+        connection.on_abort = partial(self._announcer.remove, listener)
+        self._announcer.add(listener)
+        response.stream()
+        return listener
+
+    def _post(self, connection: Connection, body: bytes, visit: Visit, trace: bytes | None) -> None:
+        response = Response(connection, visit)
+        try:
+            if is_batch(body):
+                if not self.batch(body, visit, response):
+                    connection.respond(202, visit.cors)
+                return
+            exchange = self.read(body, visit, trace, response)
+        except RpcError as error:
+            refuse(connection, 400, visit.cors, error)
+            return
+        if exchange is None:
+            connection.respond(202, visit.cors)
+            return
+        if exchange.caller.version == MODERN:  # For these, closing the response is how to cancel.
+            response.modern = True
+            connection.on_abort = partial(self.dispatcher.cancel, exchange)
+        elif exchange.method == "initialize":
+            caller = exchange.caller
+            ticket = Ticket(caller.session, caller.version, caller.capabilities)
+            text = self._tickets.issue(ticket, caller.identity, visit.client.server)
+            response.headers += b"mcp-session-id: %b\r\n" % text.encode()
+        self.dispatcher.request(exchange)
+
+    def read(self, data: bytes, visit: Visit, trace: bytes | None, sink: Sink) -> Exchange | None:
+        """A request's exchange, yet to be served. Other messages are served here."""
+        message = jsonrpc.parse(data)
+        screening.check_envelope(message)
+        if not (message.id and message.method):
+            self.dispatcher.other(visit.client, message)
+            return None
+        request_id, params = bytes(message.id), message.params or {}
+        opening = message.method == "initialize"
+        try:
+            client, meta = visit.read_meta(bytes(params.pop("_meta", b"")), opening)
+            if trace:
+                meta = _with_trace(meta, trace, visit.headers.get(b"tracestate"))
+            exchange = Exchange(client, request_id, message.method, params, meta, sink)
+            if client.caller.version == MODERN:
+                _check_headers(exchange, visit)
+            elif opening:
+                session = client.caller.session if visit.place.sse else new_session()
+                exchange.caller = greeting.negotiate(params, client.caller.identity, session)
+        except RpcError as error:
+            error.request_id = request_id
+            raise
+        return exchange
+
+    def batch(self, body: bytes, visit: Visit, sink: Sink) -> bool:
+        """Serve a batch. False if nothing in it needs a response."""
+        try:
+            items = _decode_batch(body)
+        except jsonrpc.BAD_JSON as error:
+            raise RpcError(jsonrpc.PARSE_ERROR, f"Parse error: {error}") from None
+        if visit.client.caller.version != "2025-03-26" or visit.stated_version == MODERN:
+            raise RpcError(INVALID_REQUEST, "Only revision 2025-03-26 has batches.")
+        if not 0 < len(items) <= MAX_BATCH:
+            raise RpcError(INVALID_REQUEST, f"A batch holds from 1 to {MAX_BATCH} messages.")
+        batch = Batch(sink)
+        for item in items:
+            try:
+                exchange = self.read(bytes(item), visit, None, batch)
+                if exchange and exchange.method == "initialize":
+                    cause = "initialize cannot be part of a batch."
+                    raise RpcError(INVALID_REQUEST, cause, None, exchange.id)
+            except RpcError as error:
+                batch.expect()
+                batch.finish(jsonrpc.response(error.request_id, error.body(), True))
+                continue
+            if exchange:
+                batch.expect()
+                self.dispatcher.request(exchange)
+        return batch.seal()
+
+
+def _with_trace(meta: bytes, parent: bytes, state: bytes | None) -> bytes:
+    """Pass W3C trace headers on in `_meta`, unless that has its own."""
+    if not _TRACEPARENT.fullmatch(parent) or b'"traceparent"' in meta:
+        return meta
+    meta = jsonrpc.with_member(meta or b"{}", b"traceparent", b'"%b"' % parent)
+    if state:
+        text = jsonrpc.encode(state[:512].decode("latin-1"))
+        meta = jsonrpc.with_member(meta, b"tracestate", text)
+    return meta
+
+
+def _check_headers(exchange: Exchange, visit: Visit) -> None:
+    exchange.mirrored = visit.headers
+    screening.check_header(visit.headers, "Mcp-Method", exchange.method)
+    if exchange.method in revisions.MAY_NEED_INPUT:
+        name = screening.subject(exchange.method, exchange.params)
+        screening.check_header(visit.headers, "Mcp-Name", name)

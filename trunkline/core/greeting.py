@@ -1,0 +1,52 @@
+"""The answers to `initialize` and `server/discover`."""
+
+from msgspec import Raw
+
+from trunkline.core import jsonrpc, revisions, wire
+from trunkline.core.jsonrpc import Fields, RpcError, field, raw
+from trunkline.core.revisions import MODERN
+from trunkline.core.session.session import CLIENT_INFO
+from trunkline.core.view import Shelf, View
+
+_EVERYTHING = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+}
+_INSTRUCTIONS = (
+    "Tools are named <type>__<tool>. A device's tool acts on the one device whose id is passed as "
+    "target-mqtt-client-id; find_devices gives the ids. If a call fails and may have run, check "
+    "the device's state before repeating it."
+)
+
+
+def negotiate(params: Fields | None, identity: str, session: str) -> wire.Caller:
+    """Read a legacy client's `initialize`."""
+    version = field(params, "protocolVersion", str)
+    if params is None or version is None:
+        raise RpcError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion")
+    declared = jsonrpc.encode(field(params, "capabilities", dict) or {})
+    version = version if version in revisions.LEGACY else revisions.LATEST_LEGACY
+    return wire.Caller(identity, session, version, revisions.askable(declared))
+
+
+def hello(view: View, shelf: Shelf | None, version: str) -> Fields:
+    """The gateway's own, or with `shelf` that server's."""
+    result: Fields = {"capabilities": raw(_EVERYTHING), "serverInfo": Raw(CLIENT_INFO)}
+    if shelf:
+        result |= shelf.offer.hello
+        result.pop("_meta", None)
+        if not shelf.hosted:  # A type's lists change when its devices do.
+            declared = field(result, "capabilities", dict) or {}
+            for kind in {"tools"} | (declared.keys() & {"prompts", "resources"}):
+                own = declared.get(kind)
+                declared[kind] = (own if isinstance(own, dict) else {}) | {"listChanged": True}
+            result["capabilities"] = raw(declared)
+    elif view.by_argument and view.settings.uses_mqtt:
+        result["instructions"] = raw(_INSTRUCTIONS)
+    if version != MODERN:
+        return {"protocolVersion": raw(version)} | result
+    result["_meta"] = revisions.signature(bytes(result.pop("serverInfo")))
+    return {"supportedVersions": raw(revisions.SUPPORTED)} | result

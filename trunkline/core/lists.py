@@ -1,0 +1,144 @@
+"""The lists of tools, prompts and resources that a view gives."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from trunkline.core import builtin, intake, jsonrpc, revisions, uris
+from trunkline.core.jsonrpc import Fields, field, raw
+from trunkline.core.names import TARGET, colon_name, safe_name
+from trunkline.core.roles import Role
+from trunkline.core.view import Shelf, View
+
+_TARGET_HELP = "The id of the device. find_devices lists them."
+_TARGET_SCHEMA = raw({"type": "string", "description": _TARGET_HELP})
+_TARGET_ARGUMENT = raw({"name": TARGET, "description": _TARGET_HELP, "required": True})
+
+
+class _Style(NamedTuple):
+    """How one shelf's items are presented."""
+
+    prefix: str | None  # None keeps the server's own names.
+    colon: bool
+    limit: int
+    plain_schemas: bool
+    needs_target: bool
+    modern: bool
+
+    def name(self, own: str) -> str:
+        if self.prefix is None:
+            return own
+        return (
+            colon_name(self.prefix, own) if self.colon else safe_name(self.prefix, own, self.limit)
+        )
+
+
+def items(view: View, method: str, modern: bool) -> bytes:
+    """The JSON array that answers a list method."""
+    if (method, modern) not in view.lists:
+        if method == "tools/list":
+            parts = [jsonrpc.encode(tool) for tool in builtin.listed(view)]
+            if not builtin.hides_tools(view):
+                parts += [tools for shelf in view.shelves if (tools := _tools(view, shelf, modern))]
+        elif method == "prompts/list":
+            parts = [
+                jsonrpc.encode(item) for shelf in view.shelves for item in _prompts(view, shelf)
+            ]
+        else:
+            parts = [jsonrpc.encode(item) for item in _resources(view, method)]
+        view.lists[method, modern] = b"[%b]" % b",".join(parts)
+    return view.lists[method, modern]
+
+
+def all_tools(view: View) -> Iterator[Fields]:
+    for shelf in view.shelves:
+        yield from _present_tools(shelf, _style(view, shelf, True))
+
+
+def _style(view: View, shelf: Shelf, modern: bool) -> _Style:
+    settings = view.settings
+    return _Style(
+        None if view.outlook.server else view.catalogue.prefix(shelf.server),
+        settings.tool_name_style == "colon",
+        settings.tool_name_length,
+        settings.plain_schemas,
+        view.by_argument and not shelf.hosted,
+        modern,
+    )
+
+
+def _tools(view: View, shelf: Shelf, modern: bool) -> bytes:
+    return _encode_tools(shelf, _style(view, shelf, modern))
+
+
+@lru_cache(maxsize=512)
+def _encode_tools(shelf: Shelf, style: _Style) -> bytes:
+    """Outlives the view, so that a device coming or going does not encode every list again."""
+    return jsonrpc.encode(_present_tools(shelf, style))[1:-1]
+
+
+@lru_cache(maxsize=512)
+def _present_tools(shelf: Shelf, style: _Style) -> list[Fields]:
+    tools = []
+    for name, own in shelf.offer.tools.items():
+        if shelf.role.allows_method("tools/call") and shelf.role.allows_tool(name):
+            tool = own | {"name": raw(style.name(name))}
+            if style.needs_target or style.plain_schemas:
+                tool["inputSchema"] = raw(_schema(field(own, "inputSchema", Fields) or {}, style))
+            tools.append(tool if style.modern else revisions.legacy_tool(tool))
+    return tools
+
+
+def _schema(schema: Fields, style: _Style) -> Fields:
+    if style.plain_schemas:
+        schema = intake.flatten(schema)
+    if style.needs_target:
+        properties = field(schema, "properties", Fields) or {}
+        required = field(schema, "required", list[str]) or []
+        schema["properties"] = raw(properties | {TARGET: _TARGET_SCHEMA})
+        schema["required"] = raw(list(dict.fromkeys([*required, TARGET])))
+    return schema
+
+
+def _prompts(view: View, shelf: Shelf) -> Iterator[Fields]:
+    style = _style(view, shelf, True)
+    for name, own in shelf.offer.prompts.items() if shelf.role.allows_method("prompts/get") else ():
+        prompt = own | {"name": raw(style.name(name))}
+        if style.needs_target:
+            prompt["arguments"] = raw([*(field(own, "arguments", list) or ()), _TARGET_ARGUMENT])
+        yield prompt
+
+
+def _resources(view: View, method: str) -> Iterator[Fields]:
+    """A hosted server's URI stays as it is, unless another has it too. A device's says whose."""
+    key = revisions.LISTS[method][1]
+    found = [
+        (shelf, uri, item)
+        for shelf in view.shelves
+        for uri, item in _readable(view, shelf, key)
+        if shelf.role.allows_method("resources/read") and shelf.role.allows_resource(uri)
+    ]
+    uses = Counter(uri for shelf, uri, _ in found if shelf.hosted)
+    for shelf, uri, item in found:
+        if not shelf.hosted and view.by_argument:
+            uri = uris.qualify(shelf.server, uri, uris.DEVICE)
+        elif not view.outlook.server and (not shelf.hosted or uses[uri] > 1 or uris.split(uri)):
+            uri = uris.qualify(shelf.server, uri)
+        yield {name: value for name, value in item.items() if name != "uri"} | {key: raw(uri)}
+
+
+def _readable(view: View, shelf: Shelf, key: str) -> list[tuple[str, Fields]]:
+    resources, templates = list(shelf.offer.resources.items()), list(shelf.offer.templates.items())
+    if view.by_argument and not shelf.hosted:  # Its URI needs the device's id filled in.
+        resources, templates = [], resources + templates
+    return resources if key == "uri" else templates
+
+
+def restrict(result: Fields, method: str, role: Role) -> None:
+    """Cut a list, as a server gave it, down to what a role may use."""
+    member, key = revisions.LISTS[method]
+    if member != "prompts":
+        allows = role.allows_tool if member == "tools" else role.allows_resource
+        listed = field(result, member, list[Fields]) or []
+        result[member] = raw([item for item in listed if allows(field(item, key, str) or "")])

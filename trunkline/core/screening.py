@@ -1,0 +1,94 @@
+"""Reads what the gateway needs from a request, and refuses what could be read in two ways."""
+
+import msgspec
+
+from trunkline.core import jsonrpc, mirror, revisions, wire
+from trunkline.core.catalogue import Offer
+from trunkline.core.jsonrpc import INVALID_PARAMS, Fields, Message, RpcError, field
+from trunkline.core.revisions import MODERN
+
+MAX_NAME = 8192
+MAX_CAPABILITIES = 16 * 1024
+
+_READ_BY_US = frozenset({"name", "uri", "arguments", "ref", "_meta"})
+_decode_text = msgspec.json.Decoder(str).decode
+
+
+def check_envelope(message: Message) -> None:
+    if message.jsonrpc != "2.0":
+        raise RpcError(jsonrpc.INVALID_REQUEST, 'Invalid message: "jsonrpc" must be "2.0"')
+    if message.id and message.method and not jsonrpc.is_id(bytes(message.id)):
+        raise RpcError(jsonrpc.INVALID_REQUEST, "Invalid message: id must be a string or a number")
+    if len(message.method) > MAX_NAME:
+        raise RpcError(jsonrpc.INVALID_REQUEST, "Invalid message: the method is too long")
+
+
+def subject(method: str, params: Fields) -> str:
+    """The tool, prompt or resource that a request names; empty if its method names none."""
+    if not _READ_BY_US.issuperset(params):
+        for key in params.keys() - _READ_BY_US:
+            # Firmware often matches keys in any letter case, and ends them at a NUL.
+            if key.partition("\0")[0].casefold() in _READ_BY_US:
+                raise RpcError(INVALID_PARAMS, f"Ambiguous key in params: {key[:40]!r}")
+    key = revisions.NAMED_BY.get(method, "")
+    if not key:
+        return ""
+    try:
+        name = _decode_text(params[key])
+    except (KeyError, *jsonrpc.BAD_JSON):
+        name = ""
+    if not 0 < len(name) <= MAX_NAME:
+        raise RpcError(INVALID_PARAMS, f"{method} needs params.{key}, a string")
+    return name
+
+
+def read_meta(encoded: bytes, identity: str, modern: bool) -> tuple[wire.Caller | None, bytes]:
+    """Split a request's `_meta` into the modern caller that it describes, if any, and the rest.
+
+    `modern` says that the transport has marked the request as such.
+    """
+    try:
+        meta = jsonrpc.decode_fields(encoded) if encoded not in (b"", jsonrpc.NULL) else {}
+    except jsonrpc.BAD_JSON:
+        raise RpcError(INVALID_PARAMS, "params._meta must be an object") from None
+    meta.pop(wire.CONTEXT_KEY, None)
+    caller = None
+    if modern or revisions.VERSION_KEY in meta:
+        caller = _modern_caller(meta, identity)
+    return caller, jsonrpc.encode(meta) if meta else b""
+
+
+def _modern_caller(meta: Fields, identity: str) -> wire.Caller:
+    version = field(meta, revisions.VERSION_KEY, str)
+    capabilities = field(meta, revisions.CAPABILITIES_KEY, dict)
+    for key, value in (revisions.VERSION_KEY, version), (revisions.CAPABILITIES_KEY, capabilities):
+        if value is None:
+            raise RpcError(INVALID_PARAMS, f"params._meta lacks {key}")
+    level = field(meta, revisions.LOG_LEVEL_KEY, str)
+    if meta.pop(revisions.LOG_LEVEL_KEY, None) and level not in revisions.LOG_LEVELS:
+        raise RpcError(INVALID_PARAMS, f"logLevel must be one of {revisions.LOG_LEVELS}")
+    del meta[revisions.VERSION_KEY]
+    declared = bytes(meta.pop(revisions.CAPABILITIES_KEY))
+    if len(declared) > MAX_CAPABILITIES:
+        raise RpcError(INVALID_PARAMS, f"clientCapabilities is over {MAX_CAPABILITIES} bytes")
+    client = bytes(meta.pop(revisions.CLIENT_KEY, b""))
+    return wire.Caller(identity, "", version or "", declared, client, level or "")
+
+
+def check_version(version: str) -> None:
+    if version != MODERN:
+        data = {"supported": revisions.SUPPORTED, "requested": version[:100]}
+        raise RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version", data)
+
+
+def check_header(headers: dict[bytes, bytes], name: str, expected: str | None) -> None:
+    """A modern request's header must say what its body does."""
+    found = headers.get(name.lower().encode())
+    if mirror.decode_value(found) != expected or (found is None) != (expected is None):
+        what = "is missing" if found is None else "does not match the body"
+        raise RpcError(jsonrpc.HEADER_MISMATCH, f"Header mismatch: {name} {what}")
+
+
+def check_mirrors(offer: Offer, tool: str, params: Fields, headers: dict[bytes, bytes]) -> None:
+    for name, path in offer.mirrors.get(tool, ()):
+        check_header(headers, f"Mcp-Param-{name}", mirror.argument(params, path))

@@ -1,0 +1,140 @@
+"""The catalogue as one caller sees it: only what that caller may use."""
+
+from functools import cached_property, lru_cache
+from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from trunkline.core import jsonrpc
+from trunkline.core.catalogue import Catalogue, Offer
+from trunkline.core.entries import Device, Listing, Server
+from trunkline.core.grant import Grant
+from trunkline.core.roles import Role, read_roles
+from trunkline.core.settings import Settings
+
+NOTHING_YET = Offer(Listing())
+MAX_VIEWS = 4096
+
+_age = attrgetter("announced", "id")
+
+
+class Outlook(Struct, frozen=True, cache_hash=True):
+    """All that decides what a caller sees."""
+
+    grant: Grant
+    server: str | None  # Set on the endpoint of one server.
+    types: frozenset[str] | None  # `tool-types`.
+    target: str | None  # From a header or a claim.
+    holders: tuple[str, ...] = ()  # Its keys in `Server.private`, if any has them.
+
+
+class Shelf(NamedTuple):
+    """One server, or one type of device, with the caller's role on it."""
+
+    server: str
+    offer: Offer
+    role: Role
+    hosted: Server | None
+
+
+class View:
+    """Valid for one version of the catalogue. Works out only what is asked of it."""
+
+    def __init__(self, catalogue: Catalogue, settings: Settings, outlook: Outlook) -> None:
+        self.catalogue, self.settings, self.outlook = catalogue, settings, outlook
+        self.version = catalogue.version
+        self.by_argument = settings.get_target_clientid_from == "tool_params"
+        self.lists: dict[tuple[str, bool], bytes] = {}  # Encoded, by method and era.
+        self._shelves: dict[str, Shelf | None] = {}
+
+    def wants(self, server: str) -> bool:
+        """Whether the endpoint and `tool-types` admit a server name."""
+        types = self.outlook.types
+        if types is not None and server not in types and self.catalogue.prefix(server) not in types:
+            return False
+        return self.outlook.server in (None, server)
+
+    def shelf(self, server: str) -> Shelf | None:
+        if server not in self._shelves:
+            if server in self.catalogue.hosted:
+                self._shelves[server] = self._hosted(server) if self.wants(server) else None
+            elif server in self.catalogue.devices:
+                self._shelves[server] = self._newest(server)
+            else:
+                return None
+        return self._shelves[server]
+
+    @cached_property
+    def shelves(self) -> list[Shelf]:
+        names = sorted(self.catalogue.hosted) + self.device_types
+        return [shelf for name in names if (shelf := self.shelf(name))]
+
+    @cached_property
+    def device_types(self) -> list[str]:
+        """The types of which the caller may use some devices."""
+        return sorted(name for name in self.catalogue.devices if self.admits_type(name))
+
+    def admits_type(self, server: str) -> bool:
+        return (
+            self.wants(server)
+            and not self.catalogue.is_hosted(server)
+            and self.outlook.grant.reaches(server)
+        )
+
+    def role_on(self, server: str, device_id: str, roles: tuple[Role, ...]) -> Role | None:
+        """The caller's role on one device of an admitted type. None: it may not use it."""
+        outlook = self.outlook
+        bound = self.settings.get_target_clientid_from == "jwt_claims"
+        if (bound and device_id != outlook.target) or not outlook.grant.allows_target(device_id):
+            return None
+        return outlook.grant.role(server, roles)
+
+    def _hosted(self, name: str) -> Shelf | None:
+        replicas = list(self.catalogue.hosted[name].values())
+        server = next((replica for replica in replicas if replica.listing), replicas[0])
+        role = self.outlook.grant.role(name, _roles(server.rbac))
+        if role is None:
+            return None
+        private = dict(pair for replica in replicas for pair in replica.private)
+        digest = next((private[key] for key in self.outlook.holders if key in private), None)
+        offer = self.catalogue.offers.get(digest or server.listing, NOTHING_YET)
+        return Shelf(name, offer, role, server)
+
+    def _newest(self, name: str) -> Shelf | None:
+        """A type shows the tools of the caller's own target, else of its newest device."""
+        if not self.admits_type(name):
+            return None
+        devices = self.catalogue.devices[name]
+        if (own := devices.get(self.outlook.target or "")) and (shelf := self._device(own)):
+            return shelf
+        if self.settings.get_target_clientid_from == "jwt_claims":
+            return None
+        by_age = sorted(devices.values(), key=_age, reverse=True)
+        return next(filter(None, map(self._device, by_age)), None)
+
+    def _device(self, device: Device) -> Shelf | None:
+        offer = self.catalogue.offers.get(device.listing)
+        role = offer and self.role_on(device.name, device.id, device.roles)
+        return Shelf(device.name, offer, role, None) if offer and role else None
+
+
+@lru_cache(maxsize=256)
+def _roles(rbac: bytes) -> tuple[Role, ...]:
+    return read_roles(jsonrpc.decode(rbac)) if rbac else ()
+
+
+class Views:
+    """Callers with the same outlook share one view."""
+
+    def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
+        self.catalogue, self._settings = catalogue, settings
+        self._views: dict[Outlook, View] = {}
+        self._version = catalogue.version
+
+    def get(self, outlook: Outlook) -> View:
+        if self._version != self.catalogue.version or len(self._views) > MAX_VIEWS:
+            self._views, self._version = {}, self.catalogue.version
+        if outlook not in self._views:
+            self._views[outlook] = View(self.catalogue, self._settings, outlook)
+        return self._views[outlook]
