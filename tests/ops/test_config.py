@@ -133,6 +133,7 @@ def test_values_take_their_keys_kind(read, tmp_path, monkeypatch):
         ('jwt_secret = "${SECRET}"', 1, "is not replaced inside quotes"),
         ('\nsse_path = "open', 2, "unterminated"),
         ("\nlistening_address = http://127.0.0.1:1/mcp", 2, "in double quotes"),
+        ("jwt_issuer =  # later\n\nmqtt_password_file = users", 1, "has no value"),
         ("[1]", 1, "not a list"),
         (b"\nsse_path = caf\xe9", 2, "not UTF-8"),
         ('stdio_servers.a.command = x\nhttp_servers.a.url = "http://h"', 2, "would share"),

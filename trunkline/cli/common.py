@@ -17,6 +17,8 @@ from trunkline.core.settings.kinds import FileError, SettingError
 
 Command = Callable[..., Any]
 
+NOT_RUNNING = "Trunkline is not running; start it with `trunkline run`"
+
 
 class Failure(click.ClickException):
     """Ends the command with one message: status 1 if it failed, 2 for bad usage or settings."""

@@ -2,7 +2,7 @@
 
 import click
 
-from trunkline.cli.common import Failure, printable, progress, with_settings
+from trunkline.cli.common import NOT_RUNNING, Failure, printable, progress, with_settings
 from trunkline.cli.manage import changes
 from trunkline.config import running
 from trunkline.core.settings import Settings
@@ -20,16 +20,18 @@ def command(settings: Settings) -> None:
     Examples:
       trunkline passwd lamp-2 && trunkline reload
     """
-    home = Home(settings)
+    home, kept = Home(settings), running.recall(settings.state_dir)
+    if kept is None:
+        raise Failure(NOT_RUNNING)
+    if not running.is_from(kept, settings.config_file):
+        raise Failure(f"Trunkline runs from {kept.config_file}, and reloads only that file", 2)
     with progress("Waiting for the processes that restart"):
         if home.record("run").pid:  # It reads the files itself, since it has the environment.
             report = running.ask(running.keeper(home, "run"), "reload", changes.Report, None)
-        elif running.recall(settings.state_dir):
-            report = changes.reload(settings)
         else:
-            report = None
+            report = changes.reload(kept)
     if report is None:
-        raise Failure("Trunkline is not running; start it with `trunkline run`")
+        raise Failure("`trunkline run` did not finish the reload; see its output")
     for line in report.lines:
         click.echo(printable(line))
     if report.error:

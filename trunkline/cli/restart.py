@@ -2,7 +2,7 @@
 
 import click
 
-from trunkline.cli.common import Failure, complete_process, progress, with_settings
+from trunkline.cli.common import NOT_RUNNING, Failure, complete_process, progress, with_settings
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
 from trunkline.services import control
@@ -23,7 +23,7 @@ def command(name: str, settings: Settings) -> None:
         raise Failure(f"there is no process {name}; there are {', '.join(settings.processes)}", 2)
     home = Home(settings)
     if not any(home.record(each).pid for each in ("run", *settings.processes)):
-        raise Failure("Trunkline is not running; start it with `trunkline run`")
+        raise Failure(NOT_RUNNING)
     with progress(f"Waiting for {name} to finish its calls and start again"):
         control.restart(settings, [name])
     click.echo(f"restarted {name} (pid {home.record(name).pid})")

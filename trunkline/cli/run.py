@@ -97,7 +97,7 @@ class _Node:
         self._settings, self._echo = settings, Echo()
         self._reloading = threading.Lock()
         self._supervisord = Supervisord(
-            settings, listener, self._echo.output, self._echo.event, lambda: _start(self._reload)
+            settings, listener, self._echo.output, self._echo.event, self._hang_up
         )
 
     def serve(self, on_ready: Callable[[], None] | None, show_link: bool) -> None:
@@ -136,6 +136,12 @@ class _Node:
         if on_ready:
             self._echo.flush()
             on_ready()
+
+    def _hang_up(self) -> None:
+        if self._echo.readable and not os.isatty(1):  # Not a request: the terminal was closed.
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            _start(self._reload)
 
     def _reload(self) -> changes.Report:
         with self._reloading:

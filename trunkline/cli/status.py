@@ -1,12 +1,19 @@
 """`trunkline status`"""
 
-import sys
 import time
 from typing import Any
 
 import click
 
-from trunkline.cli.common import json_option, print_json, print_table, printable, with_settings
+from trunkline.cli.common import (
+    NOT_RUNNING,
+    Failure,
+    json_option,
+    print_json,
+    print_table,
+    printable,
+    with_settings,
+)
 from trunkline.core.principal import OPERATOR_KEY, operator_token
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
@@ -45,8 +52,7 @@ def command(settings: Settings, as_json: bool, link: bool) -> None:
         for row in rows:
             _explain(row)
     if not any(row["pid"] for row in rows):
-        click.echo("Trunkline is not running; start it with `trunkline run`.", err=True)
-        sys.exit(1)
+        raise Failure(NOT_RUNNING)
 
 
 def console_link(settings: Settings) -> str:

@@ -79,20 +79,22 @@ def last_good(path: Path | None) -> Settings | None:
     """For a file that does not load: the settings of the node that was started from it."""
     from trunkline.config.source import state_dir
 
-    settings = recall(state_dir(path)) if path else None
-    return settings if settings and _same(settings.config_file, path) else None
+    kept = recall(state_dir(path)) if path else None
+    return kept if kept and is_from(kept, path) else None
 
 
 def current(path: Path | None) -> Settings:
-    """The running node's settings or, if it does not run, the file's."""
+    """The settings of the node that runs from this file or, if none does, the file's."""
     try:
         settings = load(path)
     except SettingError:
         if kept := last_good(path):
             return kept
         raise
-    return recall(settings.state_dir) or settings
+    kept = recall(settings.state_dir)
+    return kept if kept and is_from(kept, path) else settings
 
 
-def _same(one: Path | None, other: Path | None) -> bool:
-    return one is not None and other is not None and one.resolve() == other.resolve()
+def is_from(settings: Settings, path: Path | None) -> bool:
+    """False only for two different files, which may well share the default state_dir."""
+    return not (path and settings.config_file) or path.resolve() == settings.config_file.resolve()

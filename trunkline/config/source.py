@@ -15,11 +15,20 @@ from hocon._internal.parser.parser import parse_tokens
 from trunkline.core.settings.kinds import FileError
 
 STRING = r'"(?:\\.|[^"\\\n])*"'
-# The gateway plugin writes pairs as {"KEY", "value"}, which is not HOCON; and a bare URL would
-# silently end at its //. Strings and comments are matched too, so that nothing in them counts.
 _SPECIAL = re.compile(
-    rf'""".*?"""|{STRING}|(?:#|//)[^\n]*|(?P<pair>\{{\s*{STRING}\s*),|(?P<url>\w://)', re.DOTALL
+    rf"""
+      "{{3}}.*?"{{3}} | {STRING} | (?:\#|//)[^\n]*    # Nothing in a string or a comment counts.
+    | (?P<pair> \{{\s*{STRING}\s* ),                 # The gateway plugin's {{"KEY", "value"}}.
+    | (?P<url> \w:// )
+    | (?P<empty> [=:] (?:[ \t]*+(?:\#[^\n]*)?\n)++ [ \t]*[\w.-]++[ \t]*[={{] )
+    """,
+    re.DOTALL | re.VERBOSE,
 )
+# HOCON would take both without a word, and lose the rest of the line or the whole of the next.
+_TRAPS = {
+    "url": "put the URL in double quotes; a bare // starts a comment",
+    "empty": "this key has no value; give one, or null",
+}
 
 
 class Written(str):
@@ -75,9 +84,8 @@ def line_of(path: Path, key: str) -> int | None:
 
 def _hocon(path: Path) -> str:
     def mend(found: re.Match[str]) -> str:
-        if found["url"]:
-            line = found.string.count("\n", 0, found.start()) + 1
-            raise FileError(path, line, "put the URL in double quotes; a bare // starts a comment")
+        if cause := _TRAPS.get(found.lastgroup or ""):
+            raise FileError(path, found.string.count("\n", 0, found.start()) + 1, cause)
         return f"{found['pair']}:" if found["pair"] else found[0]
 
     return _SPECIAL.sub(mend, read_text(path))

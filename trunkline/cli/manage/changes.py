@@ -94,7 +94,7 @@ def stale(old: Settings, new: Settings) -> list[str]:
 
 
 def _validated(old: Settings) -> Settings:
-    new = config.load(old.config_file)
+    new = config.load(old.config_file) if old.config_file else old
     for key in new.refused_servers.keys() - old.refused_servers.keys():
         raise SettingError("mcp_servers_file", new.refused_servers[key])
     touched = [name for name in new.processes if _files_changed(new, Home(old), name)]

@@ -1,5 +1,6 @@
 """The processes as supervisord's configuration."""
 
+import re
 import shlex
 import sys
 from os.path import expanduser
@@ -44,11 +45,13 @@ def sections(settings: Settings, prefix: str = "", user: str | None = None) -> s
 
 
 def escape(text: object) -> str:
-    return str(text).replace("%", "%%")
+    """After a space, ; and # would start a comment: an expansion to nothing goes between."""
+    return re.sub(r"(?<=\s)(?=[;#])", "%(here).0s", str(text).replace("%", "%%"))
 
 
 def _section(settings: Settings, heading: str, name: str, user: str | None) -> str:
     command = escape(shlex.join(service_command(settings, "\0"))).replace("'\0'", name)
+    logs = escape(escape(Home(settings).logs))  # supervisord expands this value twice.
     as_user = ""
     if user:  # supervisord leaves HOME as its own, where npx and uvx could not write.
         as_user = escape(f'user = {user}\nenvironment = HOME="{expanduser("~" + user)}"\n')
@@ -62,7 +65,7 @@ autorestart = true
 startsecs = 0
 stopwaitsecs = {stop_timeout(settings)}
 redirect_stderr = true
-stdout_logfile = {escape(Home(settings).logs)}/{name}.log
+stdout_logfile = {logs}/{name}.log
 stdout_logfile_maxbytes = {LOG_SIZE}
 stdout_logfile_backups = {OLD_LOGS}
 {as_user}"""

@@ -4,7 +4,7 @@ import os
 import socket
 from pathlib import Path
 
-from trunkline.cli.manage.programs import PRIORITIES, escape, service_command
+from trunkline.cli.manage.programs import PRIORITIES, service_command
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
 from trunkline.net.bind import BACKLOG
@@ -101,10 +101,10 @@ StartLimitIntervalSec=0
 [Service]
 {service}\
 ExecStart={command}
-WorkingDirectory={escape(settings.config_dir)}
-User={escape(user)}
+WorkingDirectory={_escape(settings.config_dir)}
+User={_escape(user)}
 Environment=TRUNKLINE_MANAGER=systemd {_quote(f"PATH={os.environ.get('PATH', os.defpath)}")}
-EnvironmentFile=-{escape(settings.config_dir / "trunkline.env")}
+EnvironmentFile=-{_escape(settings.config_dir / "trunkline.env")}
 Restart=always
 RestartSec=500ms
 KillMode=mixed
@@ -121,5 +121,9 @@ def _is_temporary(path: Path) -> bool:
     return path.is_relative_to("/tmp") or path.is_relative_to("/var/tmp")
 
 
+def _escape(text: object) -> str:
+    return str(text).replace("%", "%%")
+
+
 def _quote(text: object) -> str:
-    return '"' + escape(text).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+    return '"' + _escape(text).replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
