@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from math import inf
+from pathlib import Path
 
 import gevent
 import msgspec
@@ -112,6 +113,15 @@ class Owner(Actor, ABC):
                     with suppress(NotSent):
                         self._watch(Local(lambda _: None), replace(call, deadline=inf), place)
 
+    def store(self, file: Path, value: object) -> None:
+        """Leave something for this process's successor. A full disk loses only that."""
+        draft = file.with_suffix(".new")
+        try:
+            draft.write_bytes(msgspec.msgpack.encode(value))
+            draft.replace(file)
+        except OSError as error:
+            log.warning("state will not outlive this process", file=file.name, cause=str(error))
+
     def _in_flight(self) -> int:
         return sum(not isinstance(job.edge, Local) for job in self.desk.jobs.values())
 
@@ -193,12 +203,7 @@ class Owner(Actor, ABC):
 
     def _save(self) -> None:
         self._unsaved = False
-        draft = self._file.with_suffix(".new")
-        try:
-            draft.write_bytes(msgspec.msgpack.encode(self._clients))
-            draft.replace(self._file)
-        except OSError as error:
-            log.warning("subscriptions will not outlive this process", cause=str(error))
+        self.store(self._file, self._clients)
 
     def _broadcast(self, message: wire.Message) -> None:
         for peer in self.process.port.peers.values():

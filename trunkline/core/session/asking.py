@@ -101,6 +101,10 @@ class Parking:
         if not self._state:
             self._park()
 
+    @property
+    def answered(self) -> bool:
+        return self._reply is not None
+
     def keeps(self, reply: Message) -> bool:
         """If the server finishes while the caller is away, hold the reply for its return."""
         if self._state:
@@ -176,6 +180,8 @@ def gather(job: Job, result: Fields) -> None:
 
 class Gathering:
     """Puts the server's questions to the caller, then repeats the call with the answers."""
+
+    answered = False
 
     def __init__(self, job: Job) -> None:
         self._job, self._rounds = job, 0

@@ -60,6 +60,11 @@ class Job:
         self.progress_token = b""  # The caller's own.
         self.inputs: Any = None  # The state of an exchange with the caller: see asking.py.
 
+    @property
+    def answered(self) -> bool:
+        """Whether its reply has come, and is kept for a caller who is away getting input."""
+        return self.inputs is not None and bool(self.inputs.answered)
+
 
 class Question(NamedTuple):
     """An `Ask` that has not been answered."""

@@ -12,6 +12,7 @@ from msgspec import Raw
 from trunkline import __version__
 from trunkline.core import jsonrpc, revisions, wire
 from trunkline.core.jsonrpc import Fields, Message, field, raw
+from trunkline.core.lines import Clipped, reply_id
 from trunkline.core.revisions import MODERN
 from trunkline.core.session import asking, notices, opening
 from trunkline.core.session.desk import Desk, Edge, Job, Local
@@ -40,7 +41,7 @@ class Session(ABC):
     """
 
     id_format: ClassVar[bytes] = b"%d"
-    offered_version: ClassVar[str] = revisions.LATEST_LEGACY
+    offered_version: str = revisions.LATEST_LEGACY
 
     def __init__(self, desk: Desk, server: str, target: str = "") -> None:
         self.desk, self.server, self.target = desk, server, target
@@ -55,6 +56,7 @@ class Session(ABC):
         self.signature = revisions.signature(CLIENT_INFO)
         self.log_level = ""
         self.last_used = desk.clock()
+        self.heard = 0  # How many messages the server has sent.
         self.jobs: dict[Job, None] = {}
         self.running: dict[bytes, Job] = {}  # By wire id.
         self.ghosts: dict[bytes, tuple[float, wire.Caller]] = {}
@@ -101,6 +103,13 @@ class Session(ABC):
     def busy(self) -> bool:
         """Whether closing it would cost a caller a call or a subscription."""
         return bool(self.watching.uris) or any(job.call.request_id for job in self.jobs)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def unsent(self) -> list[Job]:
+        return list(self._waiting)
 
     def submit(self, edge: Edge, call: wire.Call, *, urgent: bool = False) -> Job:
         """Take a call. The edge gets exactly one Reply or Failed for it."""
@@ -151,9 +160,12 @@ class Session(ABC):
         try:
             message = jsonrpc.parse(data)
         except jsonrpc.RpcError as error:
-            if b'"method"' not in data and (job := self.running.get(cause or error.request_id)):
-                self.fail(job, f"{self.label} sent a reply that cannot be read. {error}.")
+            if isinstance(data, Clipped):
+                error.message = "It is larger than max_message_size"
+            wire_id = reply_id(data) or (b"" if b'"method"' in data else cause or error.request_id)
+            self.lose(wire_id, f"{self.label} sent a reply that cannot be read. {error.message}.")
             raise
+        self.heard += 1
         if not message.method:
             wire_id = bytes(message.id)
             self._on_response(cause if cause and wire_id == jsonrpc.NULL else wire_id, message)
@@ -164,9 +176,17 @@ class Session(ABC):
 
     def lose(self, wire_id: bytes, reason: str, *, surely_not_run: bool = False) -> None:
         """The transport knows that one request will get no reply."""
-        if job := self.running.get(wire_id):
+        if (job := self.running.get(wire_id)) and not job.answered:
             job.sent &= not surely_not_run or job.inputs is not None
             self.fail(job, reason)
+
+    def take_back(self, job: Job) -> None:
+        """The transport could not hand a request on after all. It waits again, first in line."""
+        if job.wire_id:
+            del self.running[job.wire_id]
+            job.wire_id, job.sent = b"", job.inputs is not None
+            self._waiting.appendleft(job)
+            self._waiting_bytes += len(job.call.params)
 
     def close(self, reason: str) -> list[Job]:
         """Fail the calls that were handed on. The caller passes the rest to `adopt` or `fail`."""

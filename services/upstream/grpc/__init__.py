@@ -1,0 +1,25 @@
+"""Servers of the `model_context_protocol.Mcp` gRPC service."""
+
+from trunkline.core.session.desk import Job
+from trunkline.core.settings.upstreams import GrpcServer
+from trunkline.services.upstream.instance import Instance
+from trunkline.services.upstream.slot import Slot
+
+
+def make(server: GrpcServer, slot: Slot) -> Instance:
+    try:
+        from trunkline.services.upstream.grpc.channel import GrpcInstance
+    except ImportError:
+        return _Missing(slot)
+    return GrpcInstance(server, slot)
+
+
+class _Missing(Instance):
+    """Says what to install, where `status` and callers will see it."""
+
+    def start(self) -> None:
+        cause = "gRPC support is not installed: pip install 'trunkline[grpc]'"
+        self.scope.soon(self.end, cause)
+
+    def transmit(self, data: bytes, job: Job | None) -> None:
+        raise AssertionError("it never becomes ready")

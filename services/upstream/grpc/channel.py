@@ -1,0 +1,193 @@
+"""A gRPC channel, presented to the session as a server of the stateless revision."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+import gevent
+import grpc
+from grpc.experimental import gevent as grpc_gevent
+from mcp_grpc_transport_proto import mcp_messages_pb2 as pb  # type: ignore[import-untyped]
+
+from trunkline.core import jsonrpc, wire
+from trunkline.core.addresses import is_loopback
+from trunkline.core.jsonrpc import RpcError, raw
+from trunkline.core.revisions import MODERN
+from trunkline.core.session.desk import Job
+from trunkline.core.settings.upstreams import GrpcServer
+from trunkline.services.upstream.grpc import translate
+from trunkline.services.upstream.grpc.translate import RPCS, Rpc
+from trunkline.services.upstream.instance import Instance
+from trunkline.services.upstream.slot import Slot
+
+# grpcio then waits for its events in gevent's thread pool, and never on the loop.
+grpc_gevent.init_gevent()
+
+MAX_CALLS = 256  # In flight. Past it, calls wait.
+
+_Code = grpc.StatusCode
+# The statuses that are the server's own answer. With any other, the call may have run.
+_ERRORS = {
+    _Code.UNIMPLEMENTED: jsonrpc.METHOD_NOT_FOUND,
+    _Code.INVALID_ARGUMENT: jsonrpc.INVALID_PARAMS,
+    _Code.NOT_FOUND: jsonrpc.INVALID_PARAMS,
+    _Code.OUT_OF_RANGE: jsonrpc.INVALID_PARAMS,
+    _Code.ALREADY_EXISTS: jsonrpc.INTERNAL_ERROR,
+    _Code.FAILED_PRECONDITION: jsonrpc.INTERNAL_ERROR,
+}
+_PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
+_REFUSALS = _Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED
+
+
+class GrpcInstance(Instance):
+    """Calls are sent only while the channel is up, so one that cannot connect is `not_sent`."""
+
+    def __init__(self, server: GrpcServer, slot: Slot) -> None:
+        super().__init__(slot)
+        self._server = server
+        self._headers = tuple((name.lower(), value) for name, value in server.headers.items())
+        self._calls: dict[bytes, Callable[[], object]] = {}  # How to cancel each, by wire id.
+        self._up = self._connecting = False
+
+    def start(self) -> None:
+        self.scope.spawn(self._open)
+
+    def can_send(self) -> bool:
+        if not self._up and not self._connecting:
+            self._connecting = True
+            self.scope.spawn(self._reconnect)
+        return self._up and len(self._calls) < MAX_CALLS
+
+    def transmit(self, data: bytes, job: Job | None) -> None:
+        if job:
+            job.sent = job.inputs is not None  # It leaves in the greenlet.
+            self._calls[job.wire_id] = lambda: None
+            self.scope.spawn(self._call, job, job.wire_id, data)
+
+    def recall(self, wire_id: bytes) -> None:
+        if cancel := self._calls.get(wire_id):
+            self.scope.spawn(cancel)
+
+    def _open(self) -> None:
+        try:
+            channel = _channel(self._server, self.limit)
+        except OSError as error:
+            self.end(f"{error.filename}: {error.strerror}.")
+            return
+        self._stubs = {
+            rpc: channel.unary_unary(
+                f"/model_context_protocol.Mcp/{rpc.name}",
+                rpc.request.SerializeToString,
+                rpc.response.FromString,
+            )
+            for rpc in RPCS.values()
+        }
+        self.scope.on_close(lambda: gevent.spawn(channel.close))  # It blocks.
+        channel.subscribe(lambda state: self.scope.soon(self._on_state, state))
+        # The service has no discovery, so a server offers the lists that it implements.
+        capabilities: dict[str, object] = {}
+        hello = {"serverInfo": raw({"name": self.server, "version": ""})}
+        for kind in "tools", "prompts", "resources":
+            if answer := self._probe(RPCS[f"{kind}/list"]):
+                capabilities[kind] = {}
+                if answer.common.instructions:
+                    hello["instructions"] = raw(answer.common.instructions)
+            if self.closed:
+                return
+        if not capabilities:
+            self.end("It does not implement the service model_context_protocol.Mcp.")
+            return
+        if capabilities.keys() - {"tools"}:
+            capabilities["completions"] = {}
+        self._up = True
+        self.learn(MODERN, hello | {"capabilities": raw(capabilities)})
+
+    def _probe(self, rpc: Rpc) -> Any:
+        """A list's first page; None if it has no such list, or if this has ended the instance."""
+        timeout = self._server.start_timeout
+        try:
+            request = rpc.request()
+            return self._stubs[rpc].future(request, timeout, self._headers).result()
+        except grpc.RpcError as error:
+            if error.code() != _Code.UNIMPLEMENTED:
+                self.end(_explain(error))
+            return None
+
+    def _reconnect(self) -> None:
+        self._probe(RPCS["tools/list"])
+        self._connecting, self._up = False, True
+        self.slot.survey_soon()
+        self.flush()
+
+    def _on_state(self, state: grpc.ChannelConnectivity) -> None:
+        if state != grpc.ChannelConnectivity.READY and self.ready:
+            self._up = False
+
+    def _call(self, job: Job, wire_id: bytes, data: bytes) -> None:
+        try:
+            self._relay(job, wire_id, data)
+        except RpcError as error:
+            self.receive(jsonrpc.response(wire_id, error.body(), is_error=True))
+        except grpc.FutureCancelledError:
+            pass
+        finally:
+            del self._calls[wire_id]
+        self.flush()
+
+    def _relay(self, job: Job, wire_id: bytes, data: bytes) -> None:
+        call = job.call
+        rpc = RPCS.get(call.method)
+        if rpc is None:
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {call.method[:80]}")
+        request = translate.request(rpc, data)
+        timeout = job.deadline - self.desk.clock()
+        if job.wire_id != wire_id or timeout <= 0:
+            return
+        job.sent = True
+        headers = self._headers + _routing(rpc, call, request)
+        future = self._stubs[rpc].future(request, timeout, headers)
+        self._calls[wire_id] = future.cancel
+        try:
+            response = future.result()
+        except grpc.RpcError as error:
+            code = error.code()
+            if code in _ERRORS:
+                raise RpcError(
+                    _ERRORS[code], self.remarks.hide(error.details() or code.name)
+                ) from None
+            self._up &= code != _Code.UNAVAILABLE
+            reason = self.remarks.hide(f"{self.label} failed. {_explain(error)}")
+            self.lose(wire_id, reason, surely_not_run=code in _REFUSALS)
+            return
+        self.receive(jsonrpc.response(wire_id, translate.result(rpc, response, self.signature)))
+
+
+def _routing(rpc: Rpc, call: wire.Call, request: Any) -> tuple[tuple[str, str], ...]:
+    """The header by which proxies can tell what a request is about."""
+    name = call.name
+    if isinstance(request, pb.CompletionRequest):
+        name = request.prompt_reference.name or request.resource_reference.uri
+    return ((rpc.header, quote(name, safe=_PRINTABLE)),) if rpc.header else ()
+
+
+def _explain(error: grpc.RpcError) -> str:
+    return f"gRPC status {error.code().name}: {(error.details() or '')[:500].rstrip('.')}."
+
+
+def _channel(server: GrpcServer, limit: int) -> grpc.Channel:
+    options = [
+        ("grpc.max_receive_message_length", limit),
+        ("grpc.enable_retries", 0),  # A service's own policy could have a call sent twice.
+        ("grpc.use_local_subchannel_pool", 1),  # Else a new channel inherits the old one's backoff.
+    ]
+    host = server.target.rpartition("/")[2].rpartition(":")[0].strip("[]")
+    local = server.target.startswith("unix") or is_loopback(host)
+    if server.tls is False or (not (server.tls or server.cafile or server.certfile) and local):
+        return grpc.insecure_channel(server.target, options)
+    files = (
+        file.read_bytes() if file else None
+        for file in (server.cafile, server.keyfile, server.certfile)
+    )
+    return grpc.secure_channel(server.target, grpc.ssl_channel_credentials(*files), options)

@@ -1,0 +1,14 @@
+"""Servers that are reached over HTTP."""
+
+from trunkline.services.upstream.http.legacy_sse import SseInstance
+from trunkline.services.upstream.http.origin import Origin
+from trunkline.services.upstream.http.streamable import StreamableInstance
+from trunkline.services.upstream.instance import Instance
+from trunkline.services.upstream.slot import Slot
+
+
+def make(origin: Origin, slot: Slot) -> Instance:
+    return (SseInstance if origin.speaks_sse else StreamableInstance)(origin, slot)
+
+
+__all__ = ["Origin", "make"]

@@ -1,0 +1,219 @@
+"""Streamable HTTP, in both eras."""
+
+from __future__ import annotations
+
+import re
+from functools import lru_cache, partial
+
+import msgspec
+
+from trunkline.core import jsonrpc, mirror, revisions
+from trunkline.core.jsonrpc import Fields, field
+from trunkline.core.revisions import MODERN
+from trunkline.core.session.desk import Job
+from trunkline.core.sse import Event
+from trunkline.services.upstream.http.connection import Exchange
+from trunkline.services.upstream.http.origin import Origin
+from trunkline.services.upstream.http.posting import HttpInstance
+from trunkline.services.upstream.slot import Slot
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.25, 10.0  # Before a stream is opened again.
+SETTLE_TIME = 1.0  # For the other calls of a forgotten session to be refused too.
+DELETE_TIME = 2.0
+MAX_REDIRECTS = 3
+
+_POST = (
+    b"POST %b HTTP/1.1\r\n%bcontent-type: application/json\r\n"
+    b"accept: application/json, text/event-stream\r\n"
+)
+_VISIBLE = re.compile(rb"[!-~]+")
+# The specification says 404 for a session that is gone, but servers built from the TypeScript
+# SDK's examples say 400, in these words. So does a server that came back in the other era.
+_NO_SESSION = re.compile(
+    rb'(?i)"bad request: (no valid session|missing session|server not init|unsupported protocol)'
+    rb'|"code": ?-32022\b'
+)
+
+
+class StreamableInstance(HttpInstance):
+    def __init__(self, origin: Origin, slot: Slot) -> None:
+        super().__init__(origin, slot)
+        self._post = _POST % (origin.path, origin.headers)
+        self._session = b""  # The headers that a legacy handshake has settled, once it has.
+        self._session_id = b""
+        self._redirects = 0
+        self._refusal = ""
+        self._pause = FIRST_PAUSE
+        self._listened = False
+
+    def start(self) -> None:
+        super().start()
+        self.scope.soon(self.greet)
+
+    def stop(self) -> None:
+        if not self._session_id:
+            self.scope.close()
+            return
+        origin, self._session_id = self.origin, b""
+        request = b"DELETE %b HTTP/1.1\r\n%b%b\r\n" % (origin.path, origin.headers, self._session)
+        self.scope.later(DELETE_TIME, self.scope.close)
+        self.run_errand(Exchange(request, self.on_event, lambda _: self.scope.close()))
+
+    def head(self, job: Job | None) -> bytes:
+        if job is None or (self.version if self.ready else job.call.caller.version) != MODERN:
+            return self._post + self._session
+        call = job.call
+        headers = {"mcp-protocol-version": MODERN, "mcp-method": call.method}
+        if call.method in revisions.MAY_NEED_INPUT:
+            headers["mcp-name"] = call.name
+        listing = self.slot.listing or self.slot.pool.listing
+        if call.method == "tools/call" and listing:
+            for name, path in _mirrors(listing.tools).get(call.name, ()):
+                value = mirror.argument(jsonrpc.decode_fields(call.params), path)
+                if value is not None:
+                    headers[f"mcp-param-{name}"] = value
+        lines = [f"{name}: {mirror.encode_value(value)}\r\n" for name, value in headers.items()]
+        return self._post + "".join(lines).encode()
+
+    def learn(self, version: str, hello: Fields) -> None:
+        if version != MODERN:
+            self._session = b"mcp-protocol-version: %b\r\n" % version.encode()
+            if self._session_id:
+                self._session += b"mcp-session-id: %b\r\n" % self._session_id
+        super().learn(version, hello)
+        if version != MODERN:
+            self._listen(b"")
+
+    def recall(self, wire_id: bytes) -> None:
+        if self.version == MODERN:
+            self.hang_up(wire_id)
+        else:
+            super().recall(wire_id)
+
+    def on_broken(self, cause: str) -> None:
+        server = self.origin.server
+        if self._refusal and server.transport == "auto" and server.era != "modern":
+            self.origin.speaks_sse, self.origin.refusal = True, self._refusal
+            self.end(cause, try_otherwise=True)
+        else:
+            super().on_broken(cause)
+
+    def on_event(self, exchange: Exchange, event: Event) -> None:
+        self._note_session(exchange)
+        super().on_event(exchange, event)
+
+    def on_response(self, exchange: Exchange) -> None:
+        wire_id, status = exchange.wire_id, exchange.status
+        if status == 200 and exchange.body:
+            self._note_session(exchange)
+            self.take(exchange.body, wire_id)
+        elif self._is_forgotten(exchange):
+            self.take_back(self.running[wire_id])
+            self._start_again()
+            return
+        elif self._redirect(exchange) or self._resume(exchange):
+            return
+        elif not self.ready and status in (400, 404, 405):
+            if self.running[wire_id].call.method == "initialize":
+                self._refusal = self.explain(exchange)
+        elif status not in (401, 403) and _error_in(exchange.body, wire_id):
+            self.take(exchange.body, wire_id)
+        if wire_id in self.running:
+            self.give_cause(exchange)
+
+    def worth_keeping(self) -> bool:
+        return bool(self._session_id)
+
+    def _note_session(self, exchange: Exchange) -> None:
+        if not self.ready and _VISIBLE.fullmatch(
+            found := exchange.headers.get(b"mcp-session-id", b"")
+        ):
+            self._session_id = found
+
+    def _is_forgotten(self, exchange: Exchange) -> bool:
+        if not self.ready:
+            return False
+        if exchange.status == 404 and self._session_id:
+            return _error_in(exchange.body, exchange.wire_id) != jsonrpc.METHOD_NOT_FOUND
+        return exchange.status == 400 and bool(_NO_SESSION.search(exchange.body[:300]))
+
+    def _start_again(self) -> None:
+        """Calls that the server refused for want of a session move to the next instance."""
+        end = partial(self.end, "It has forgotten its session.")
+        self._session_id, self.paused = b"", True
+        if any(job.call.request_id for job in self.running.values()):
+            self.scope.later(SETTLE_TIME, end)
+        else:
+            end()
+
+    def _redirect(self, exchange: Exchange) -> bool:
+        """Only the handshake follows one, and only on the same host: /mcp to /mcp/, mostly."""
+        if self.ready or exchange.status not in (307, 308) or self._redirects >= MAX_REDIRECTS:
+            return False
+        if not (path := self.origin.follow(exchange.headers.get(b"location", b""))):
+            return False
+        self._redirects += 1
+        self.origin.path, self._post = path, _POST % (path, self.origin.headers)
+        self.transmit(exchange.request.partition(b"\r\n\r\n")[2], self.running[exchange.wire_id])
+        return True
+
+    def _resume(self, exchange: Exchange) -> bool:
+        """A legacy server may end a request's stream early, for us to ask for the rest."""
+        events, wire_id = exchange.events, exchange.wire_id
+        if not (self._session and events and events.last_id) or self.running[wire_id].answered:
+            return False
+
+        def ask(last_id: bytes) -> None:
+            if wire_id in self.running:
+                headers = self._session + b"last-event-id: %b\r\n" % last_id
+                self.exchanges[wire_id] = self.get(headers, partial(on_end, last_id), wire_id)
+
+        def on_end(last_id: bytes, rest: Exchange) -> None:
+            if self.exchanges.pop(wire_id, None) and wire_id in self.running:
+                if rest.events:
+                    rest.events.last_id = rest.events.last_id or last_id
+                if not self._resume(rest):
+                    self.lose(wire_id, f"{self.label} failed. {self.explain(rest)}")
+
+        self.scope.later(_pause(events.retry or 0.0), partial(ask, events.last_id))
+        return True
+
+    def _listen(self, last_id: bytes) -> None:
+        """The stream for what a legacy server says outside any request."""
+        if not self.closed:
+            resume = b"last-event-id: %b\r\n" % last_id if last_id else b""
+            self.get(self._session + resume, self._on_stream_end)
+
+    def _on_stream_end(self, exchange: Exchange) -> None:
+        events = exchange.events
+        if events:
+            self._listened, self._pause = True, _pause(events.retry or 0.0)
+        elif self._listened and self._is_forgotten(exchange):
+            self._start_again()
+            return
+        elif 200 <= exchange.status < 500 and exchange.status not in (409, 429):
+            return  # It has no such stream. Some say so with a 404.
+        else:
+            self._pause = _pause(2 * self._pause)
+        self.scope.later(self._pause, partial(self._listen, events.last_id if events else b""))
+
+
+def _pause(seconds: float) -> float:
+    return min(max(seconds, FIRST_PAUSE), LONGEST_PAUSE)
+
+
+def _error_in(body: bytes, wire_id: bytes) -> int | None:
+    """The code, if the body is the JSON-RPC error for this very request."""
+    try:
+        message = jsonrpc.parse(body)
+        if bytes(message.id) == wire_id and message.error:
+            return field(jsonrpc.decode_fields(message.error), "code", int)
+    except (jsonrpc.RpcError, *jsonrpc.BAD_JSON):
+        pass
+    return None
+
+
+@lru_cache(maxsize=8)
+def _mirrors(tools: bytes) -> dict[str, mirror.Mirrors]:
+    listed = msgspec.json.decode(tools, type=list[Fields])
+    return {field(tool, "name", str) or "": mirror.mirrors(tool) for tool in listed}

@@ -1,0 +1,143 @@
+"""One seat of a pool: the instance that fills it, its successors, and what they list."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING
+
+import structlog
+
+from trunkline.core.entries import Listing
+from trunkline.core.isolation import Seat
+from trunkline.core.revisions import MODERN
+from trunkline.core.session.session import Era
+from trunkline.core.session.survey import Items, Survey, make_listing
+
+if TYPE_CHECKING:
+    from trunkline.services.upstream.instance import Instance
+    from trunkline.services.upstream.pool import Pool
+
+log = structlog.get_logger()
+
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.05, 30.0
+BACKOFF_ON_DEMAND = 0.5  # The longest that a waiting call is held up by it.
+STABLE_AFTER = 10.0  # An instance that lived this long starts the backoff afresh.
+SURVEY_GAP = 0.2  # Changes that come faster are taken together.
+SURVEY_RETRY = 5.0
+REMOTE_SURVEY = 60.0  # A remote server can be replaced, or go away, without a word.
+
+
+class Slot:
+    def __init__(self, pool: Pool, seat: Seat) -> None:
+        self.pool, self.seat = pool, seat
+        self.used = False  # Whether a caller has ever been sent here.
+        self.last_used = self._ended_at = self._ready_at = pool.desk.clock()
+        self.held_until = 0.0  # Its client has a stream open.
+        self.problem = ""
+        self.listing: Listing | None = None
+        self.digest, self.listed_at = "", 0.0
+        self._failures = 0
+        self._renew()
+
+    def _renew(self) -> None:
+        self.instance: Instance = self.pool.make(self)
+        self.started = False
+        self._surveying = False
+        self._stale = False
+        self._due = inf
+        self._surveyed_at = 0.0
+
+    def want(self, within: float = BACKOFF_ON_DEMAND) -> None:
+        """Start the instance when the backoff is over, or `within` this of the last failure."""
+        if self.started:
+            return
+        backoff = FIRST_BACKOFF * 2 ** min(self._failures - 1, 16) if self._failures else 0.0
+        due = self._ended_at + min(backoff, within)
+        if due < self._due:
+            self._due = due
+            self.instance.scope.later(max(0.0, due - self.pool.desk.clock()), self._start)
+
+    def eras(self) -> tuple[Era, ...]:
+        pool = self.pool
+        if pool.recipe.era:
+            return (pool.recipe.era,)
+        # Servers of both eras ask their questions more readily in the one that the client speaks.
+        asked = self.seat.session and self.seat.capabilities != b"{}"
+        return ("legacy", "modern") if asked or pool.era == "legacy" else ("modern", "legacy")
+
+    def stop(self, reason: str) -> None:
+        self.instance.abort(f"{self.instance.label} {reason}")
+        self.instance.stop()
+
+    def on_ready(self) -> None:
+        self._ready_at = self.pool.desk.clock()
+        if self.seat.capabilities == b"{}":
+            self.pool.era = "modern" if self.instance.version == MODERN else "legacy"
+        if self.pool.recipe.remote:
+            self.instance.scope.every(REMOTE_SURVEY, self._survey_if_common)
+        log.info("ready", server=self.pool.label, revision=self.instance.version)
+        self.survey_soon()
+
+    def on_ended(self, cause: str, try_otherwise: bool) -> None:
+        old, pool, now = self.instance, self.pool, self.pool.desk.clock()
+        was_ready = old.ready
+        what = "stopped" if was_ready else "cannot start"
+        reason = f"{old.label} {what}. {cause}"
+        unsent = old.close(reason)
+        old.stop()
+        if was_ready and now - self._ready_at > STABLE_AFTER:
+            self._failures = 0
+        self._ended_at = now
+        if not try_otherwise:
+            self._failures += 1
+            pool.failures += 1
+            if reason != self.problem:
+                log.warning(what, server=pool.label, cause=cause)
+            self.problem = reason
+        self._renew()
+        for job in unsent:
+            if was_ready or try_otherwise:
+                self.instance.adopt(job)
+            else:
+                old.fail(job, reason)
+        if try_otherwise:
+            self.want(0.0)
+        elif was_ready and (unsent or self.last_used > self._ready_at):
+            self.want()
+        elif self.seat == pool.common:
+            self.want(LONGEST_BACKOFF)
+
+    def survey_soon(self, delay: float = 0.0) -> None:
+        self._stale = True
+        if not self._surveying and self.instance.ready:
+            self._surveying = True
+            delay = max(delay, self._surveyed_at + SURVEY_GAP - self.pool.desk.clock())
+            self.instance.scope.later(delay, self._survey)
+
+    def _survey_if_common(self) -> None:
+        if self.seat == self.pool.common:
+            self.survey_soon()
+
+    def _start(self) -> None:
+        if not self.started:
+            self.started = True
+            self.instance.start()
+
+    def _survey(self) -> None:
+        self._stale = False
+        Survey(self.instance, partial(self._on_survey, self.instance))
+
+    def _on_survey(self, instance: Instance, items: Items, problem: str) -> None:
+        if instance.closed:
+            return
+        self._surveying, self._surveyed_at = False, self.pool.desk.clock()
+        self.problem = problem and instance.remarks.hide(f"{instance.label}: {problem}")
+        if not problem:
+            listing = make_listing(instance.hello, items)
+            if listing != self.listing:
+                self.listing, self.digest = listing, listing.digest()
+                self.listed_at = self._surveyed_at
+                self.pool.on_listed(self)
+        if problem or self._stale:
+            self.survey_soon(SURVEY_RETRY if problem else 0.0)
