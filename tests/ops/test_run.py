@@ -53,9 +53,9 @@ def test_status_shows_every_process(tree):
 
 
 def test_output_is_json_with_the_url_and_no_token(tree):
-    eventually(lambda: '"ready"' in tree.logs())
+    eventually(lambda: '"run","event":"ready"' in tree.logs())
     events = [json.loads(line) for line in tree.logs().splitlines()]
-    assert [event["url"] for event in events if event["event"] == "ready"] == [tree.url]
+    assert [event["url"] for event in events if event["process"] == "run"] == [tree.url]
     assert {event["process"] for event in events} >= {"run", "gate", "http-1"}
     assert "token=" not in tree.logs()
 
@@ -152,7 +152,7 @@ def test_a_killed_run_does_not_block_the_next(tmp_path):
         tree.process.kill()
         tree.process.wait()
         tree.start()
-        eventually(lambda: tree.logs().count('"ready"') and all(map(is_gone, old.values())))
+        eventually(lambda: all(map(is_gone, old.values())))
         tree.wait_ready()
         assert {row["restarts"] for row in tree.status().values()} == {0}
 

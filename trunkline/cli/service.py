@@ -29,8 +29,8 @@ def command(name: str, path: Path | None) -> None:
     """
     if name != "broker":
         from trunkline.services import boot  # First: it patches the standard library.
-    source = _Source(name, path)
     try:
+        source = _Source(name, path)
         if name == "broker":
             from trunkline.services.broker import become
 

@@ -11,7 +11,6 @@ from trunkline.cli.manage.checks import (
     check_mqtt_ports,
     module_faults,
     module_files,
-    tls_files,
     upstream_faults,
 )
 from trunkline.core.settings import Settings
@@ -21,7 +20,7 @@ from trunkline.core.settings.gate import GateSettings
 from trunkline.core.settings.http import HttpSettings
 from trunkline.core.settings.kinds import SettingError
 from trunkline.core.settings.node import NodeSettings
-from trunkline.core.settings.upstreams import UpstreamSettings
+from trunkline.core.settings.upstreams import CLIENTS_MODULE, UpstreamSettings
 from trunkline.mesh.home import Home
 from trunkline.mesh.query import QueryError, query_all
 from trunkline.services import control
@@ -46,9 +45,8 @@ _AREAS = (
     (AccessSettings, ("http-",)),
     (FleetSettings, ("connector", "gate")),
     (GateSettings, ("gate",)),
-    (UpstreamSettings, ("upstream-tools",)),
+    (UpstreamSettings, ("connector",)),
 )
-_TLS_READERS = {"": ("http-",), "broker_": ("connector",)}  # The gate reads its own again.
 
 
 @dataclass
@@ -82,12 +80,16 @@ def stale(old: Settings, new: Settings) -> list[str]:
     starts: tuple[str, ...] = ()
     for key in (each.name for each in fields(Settings)):
         values = getattr(old, key), getattr(new, key)
-        in_place = key.startswith(IN_PLACE) or key.endswith(("_servers", "tool_modules"))
+        in_place = key.startswith(IN_PLACE) or key.endswith(
+            ("_servers", "tool_modules", "tool_env")
+        )
         if values[0] != values[1] and not in_place and RuleFile not in map(type, values):
             starts += next((who for area, who in _AREAS if key in area.__dataclass_fields__), ("",))
     before, after = old.upstreams, new.upstreams
     names = {f"upstream-{key}" for key in after if before.get(key) != after[key]}
     names |= {name for name in new.processes if name.startswith(starts) and name != "broker"}
+    if (CLIENTS_MODULE in old.tool_modules) != (CLIENTS_MODULE in new.tool_modules):
+        names.add("connector")
     if old.max_message_size != new.max_message_size:
         names.add("broker")
     return [name for name in new.processes if name in names and name in old.processes]
@@ -153,8 +155,8 @@ def _apply(
 def _files_changed(settings: Settings, home: Home, name: str) -> bool:
     """Whether a certificate or a module that the process read at its start is newer than that."""
     files: list[Path | None] = [*module_files(settings, name)]
-    for prefix, *paths in tls_files(settings):
-        files += paths if name.startswith(_TLS_READERS.get(prefix, ())) else []
+    if name == "connector":  # The gate and the front ends read their certificates again.
+        files += settings.broker_certfile, settings.broker_keyfile, settings.broker_cafile
     lock = home.run / f"{name}.pid"
     started = lock.stat().st_mtime if lock.exists() else 0
     return any(file and (not file.exists() or file.stat().st_ctime > started) for file in files)

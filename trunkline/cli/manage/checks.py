@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 from trunkline.cli.common import place
@@ -23,8 +24,10 @@ def check_files(settings: Settings) -> None:
             from trunkline.services.gate.passwords import load_users
 
             load_users(settings.mqtt_password_file)
-        for prefix, certfile, keyfile, cafile in tls_files(settings):
+        for prefix, certfile, keyfile, cafile in _tls_files(settings):
             _check_tls(prefix, certfile, keyfile, cafile)
+        for fault in module_faults(settings, ["http-0"]):
+            raise SettingError("on_tools_call", fault)
     except SettingError as error:
         raise place(error, settings.config_file) from None
 
@@ -64,9 +67,14 @@ def module_files(settings: Settings, name: str) -> list[Path]:
         modules = server.modules if isinstance(server, ToolModules) else (server.module,)
     elif name.startswith("http-") and settings.on_tools_call:
         modules = (settings.on_tools_call.rpartition(":")[0],)
-    named = [settings.config_dir / each for each in modules if each.endswith(".py")]
-    beside = (settings.config_dir / f"{each.replace('.', '/')}.py" for each in modules)
-    return named + [file for file in beside if file.is_file()]
+    files = []
+    for module in modules:
+        is_path, package = module.endswith(".py") or "/" in module, module.partition(".")[0]
+        file = settings.config_dir / (module if is_path else f"{module.replace('.', '/')}.py")
+        elsewhere = not is_path and package and not file.is_file()
+        if not (elsewhere and ((settings.config_dir / package).is_dir() or find_spec(package))):
+            files.append(file)
+    return files
 
 
 def module_faults(settings: Settings, names: Iterable[str]) -> Iterator[str]:
@@ -80,7 +88,7 @@ def module_faults(settings: Settings, names: Iterable[str]) -> Iterator[str]:
             yield f"{file}:{error.lineno}: {error.msg}"
 
 
-def tls_files(settings: Settings) -> Iterator[tuple[str, Path | None, Path | None, Path | None]]:
+def _tls_files(settings: Settings) -> Iterator[tuple[str, Path | None, Path | None, Path | None]]:
     """The prefix of the keys, the certificate, the key and the CA file of each use of TLS."""
     if settings.listener.scheme == "https":
         yield "", settings.certfile, settings.keyfile, None
