@@ -1,15 +1,20 @@
 """Who a connection is, and which client ids are that user's."""
 
 import hashlib
+import os
 import secrets
 import ssl
+import zlib
 from collections import OrderedDict, deque
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from math import inf
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import structlog
 from msgspec import Struct
 
 from trunkline.actors.base import Actor
@@ -18,8 +23,11 @@ from trunkline.actors.tokens import Tokens
 from trunkline.core.claims import Rejected, Verified
 from trunkline.core.gate.handshake import Connect
 from trunkline.core.gate.packets import Reason, Refusal
+from trunkline.core.settings.kinds import SettingError
 from trunkline.core.topics import OWN_ID_PREFIX
 from trunkline.services.gate.passwords import ITERATIONS, User, load_users
+
+log = structlog.get_logger()
 
 BATCH = 16  # Passwords hashed in one trip to the thread.
 _NOBODY = User(ITERATIONS, b"", b"")  # Hashed for an unknown name, which so takes as long.
@@ -58,11 +66,34 @@ class Logins(Actor):
         # By address, served in turn: one host that guesses passwords delays no other.
         self._attempts: OrderedDict[str, deque[_Attempt]] = OrderedDict()
         self._hashing = False
-        self.reload()
+        try:
+            self.reload()
+        except SettingError as error:  # A restart after a bad edit must not lock the fleet out.
+            if not self._last_good.exists():
+                raise
+            self._adopt(load_users(self._last_good))
+            self._problem = f"the last good users are in force, because of {error}"
+            log.error("keeping the last good users", cause=str(error))
 
     def reload(self) -> None:
         path = self.process.settings.mqtt_password_file
-        self._users = load_users(path) if path else {}
+        self._adopt(load_users(path) if path else {})
+        self._problem = ""
+        if path:
+            draft = self._last_good.with_suffix(".new")
+            with suppress(OSError):
+                self._last_good.unlink(missing_ok=True)  # Better none than an older one.
+                draft.touch(0o600)
+                draft.write_bytes(path.read_bytes())
+                draft.replace(self._last_good)
+
+    @property
+    def _last_good(self) -> Path:
+        origin = zlib.crc32(os.fsencode(self.process.settings.mqtt_password_file or ""))
+        return self.process.home.state / f"last-good-users-{origin:08x}"
+
+    def _adopt(self, users: dict[str, User]) -> None:
+        self._users = users
         self._proven = {u: self._proven[u] for u in self._users.values() if u in self._proven}
         self._patterns: dict[str, set[str]] = {}  # By the text before their first wildcard.
         for user in self._users.values():
@@ -71,7 +102,7 @@ class Logins(Actor):
                 self._patterns.setdefault(stem, set()).add(pattern)
 
     def status(self) -> dict[str, Any]:
-        return {"users": len(self._users)} if self.process.settings.mqtt_password_file else {}
+        return {"users": len(self._users), "problem": self._problem}
 
     def authenticate(
         self,

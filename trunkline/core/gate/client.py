@@ -1,12 +1,15 @@
 """The guard of a connection that is an MCP client."""
 
+from __future__ import annotations
+
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec import Raw
 
 from trunkline.core import jsonrpc, topics, vouch
 from trunkline.core.gate import acl, messages, packets
-from trunkline.core.gate.guard import Guard, read_topic, signature
+from trunkline.core.gate.guard import Diverted, Guard, read_topic, signature
 from trunkline.core.gate.messages import Checked, Denied, Presence
 from trunkline.core.gate.packets import Properties, Publish
 from trunkline.core.gate.site import Caller, Event, Site
@@ -14,11 +17,15 @@ from trunkline.core.grant import Grant
 from trunkline.core.roles import UNRESTRICTED, Role
 from trunkline.core.topics import OWN_ID_PREFIX, Kind, Topic
 
+if TYPE_CHECKING:
+    from trunkline.core.gate.adapter import Adapter
+
 NAME_FILTERS, RBAC = "MCP-SERVER-NAME-FILTERS", "MCP-RBAC"
 MAX_WATCHED_CALLS = 4096  # Past it, the oldest is audited as `unknown`.
-MAX_HOSTED_SESSIONS = 4096
+MAX_SESSIONS = 16_384  # With hosted servers, and with devices that need adapting to.
 
 _GOODBYE = jsonrpc.notification(messages.DISCONNECTED)
+_NO_ARGUMENTS = Raw(b"{}")
 _ROOTS_CHANGED = "notifications/roots/list_changed"
 # TypeScript devices ignore a request whose id is falsy, and Python clients start at 0.
 _STAND_INS = {b"0": b'"_tl:0"', b'""': b'"_tl:"'}
@@ -26,13 +33,14 @@ _STOOD_FOR = {stand_in: original for original, stand_in in _STAND_INS.items()}
 
 
 class ClientGuard(Guard):
-    __slots__ = ("_calls", "_hosted_sessions", "_present")
+    __slots__ = ("_calls", "_fragile", "_present", "_sessions")
     side = "mcp-client"
 
     def __init__(self, site: Site, caller: Caller, grant: Grant, *, declared: bool) -> None:
         super().__init__(site, caller, grant, declared=declared)
         self._calls: dict[tuple[str, bytes], tuple[Event, float]] = {}  # By device and request id.
-        self._hosted_sessions: set[Topic] = set()
+        self._sessions: dict[tuple[str, str], Adapter | None] = {}  # By server id and name.
+        self._fragile = False  # Whether it is the Erlang SDK, which notifications on RPC crash.
         self._present = False  # Whether a server may hold a session with it.
         self.regrant(grant)
 
@@ -50,6 +58,8 @@ class ClientGuard(Guard):
         own = Topic(Kind.CLIENT_PRESENCE, cid=self.caller.client_id)
         if will and read_topic(will.topic) != own:
             raise Denied("a client's will must be on its own presence topic")
+        if will:
+            self._fragile = not (self.declared or will.payload)
         return self._notice(own, _GOODBYE, will.first & packets.QOS if will else 0)
 
     def leave(self) -> list[Publish]:
@@ -57,12 +67,12 @@ class ClientGuard(Guard):
             self._end_call(call, "unknown")
         return [self.will(None)] if self._present else []
 
-    def answer(self, message: Publish, cause: str) -> Publish | None:
+    def answer(self, message: Publish, denial: Denied) -> Publish | None:
         with suppress(Denied):
             topic, cid = read_topic(message.topic), self.caller.client_id
             request_id = messages.describe(message.payload)[0]
             if request_id and topic.kind in (Kind.CONTROL, Kind.RPC) and topic.cid in ("", cid):
-                error = jsonrpc.RpcError(jsonrpc.DENIED, f"Denied: {cause}")
+                error = jsonrpc.RpcError(denial.code, f"Not sent: {denial}")
                 return Publish(
                     topic._replace(kind=Kind.RPC, cid=cid).text().encode(),
                     jsonrpc.response(request_id, error.body(), is_error=True),
@@ -121,43 +131,41 @@ class ClientGuard(Guard):
         request = messages.read(message.payload)
         if request.method != "initialize" or "id" not in request.fields:
             raise Denied("a control topic takes only an initialize request")
-        message.payload = messages.rewrite(request, message.payload)
-        self._present = True
-        if not topic.sid.startswith(OWN_ID_PREFIX):
-            self._address(message, request)
-            return
-        if len(self._hosted_sessions) >= MAX_HOSTED_SESSIONS:
-            self._hosted_sessions.pop()
-        cid = self.caller.client_id
-        self._hosted_sessions.add(topic._replace(kind=Kind.RPC, cid=cid))
-        proof = vouch.vouch(self.site.vouch_key, self.caller.identity, topic.text(), cid)
-        vouched = packets.user_property(topics.VOUCHED_IDENTITY, proof)
-        message.properties += packets.write_properties([vouched])
+        cid, adapter = self.caller.client_id, None
+        if topic.sid.startswith(OWN_ID_PREFIX):
+            proof = vouch.vouch(self.site.vouch_key, self.caller.identity, topic.text(), cid)
+            vouched = packets.user_property(topics.VOUCHED_IDENTITY, proof)
+            message.properties += packets.write_properties([vouched])
+        else:
+            from trunkline.core.gate.adapter import Adapter  # It loads the schema library.
+
+            _stand_in(request)
+            adapter = Adapter(request)
+        if len(self._sessions) >= MAX_SESSIONS:
+            del self._sessions[next(iter(self._sessions))]
+        self._sessions[topic.sid, topic.name] = adapter
+        message.payload, self._present = request.write(), True
 
     def _check_rpc(self, message: Publish, topic: Topic) -> None:
         if message.first & packets.DUPLICATE:
             raise Denied("it was sent before a reconnect, and may have run; it is not sent again")
-        role = self._role(topic)
-        hosted = topic.sid.startswith(OWN_ID_PREFIX)
-        if hosted and topic not in self._hosted_sessions:
+        role, hosted = self._role(topic), topic.sid.startswith(OWN_ID_PREFIX)
+        if hosted and (topic.sid, topic.name) not in self._sessions:
             # A session under this id that is still open could be another user's.
             raise Denied("send initialize first")
         if hosted and role is UNRESTRICTED:
             return  # The connector reads it, and audits it.
         request = messages.read(message.payload)
         messages.authorize(request, role)
-        message.payload = messages.rewrite(request, message.payload)
         if not hosted:
-            self._present = True
-            self._address(message, request)
+            _stand_in(request)
+            if request.method in ("tools/call", "prompts/get"):  # Erlang crashes without them.
+                request.params.setdefault("arguments", _NO_ARGUMENTS)
+            if adapter := self._sessions.get((topic.sid, topic.name)):
+                adapter.adapt_request(request, self.site.tools(topic))
             if request.method == "tools/call":
                 self._begin_call(request, topic)
-
-    def _address(self, message: Publish, request: Checked) -> None:
-        """Give a request an id that every device answers."""
-        if request.method and (stand_in := _STAND_INS.get(bytes(request.fields.get("id", b"")))):
-            request.fields["id"] = Raw(stand_in)
-            message.payload = request.write()
+        message.payload, self._present = request.write(), True
 
     def _begin_call(self, request: Checked, topic: Topic) -> None:
         call = topic.sid, bytes(request.fields.get("id", b""))
@@ -180,12 +188,15 @@ class ClientGuard(Guard):
             self._filter_presence(message, topic)
             return
         role = self._role(topic)
-        if role is UNRESTRICTED and topic.sid.startswith(OWN_ID_PREFIX):
+        if role is UNRESTRICTED and topic.sid.startswith(OWN_ID_PREFIX) and not self._fragile:
             return
         try:
             parsed = jsonrpc.parse(message.payload)
         except jsonrpc.RpcError as error:
             raise Denied(error.message) from None
+        is_news = not parsed.id and parsed.method != messages.DISCONNECTED
+        if self._fragile and is_news and topic.kind is Kind.RPC:
+            raise Denied("it would crash this client")
         if parsed.method == "notifications/resources/updated":
             if not role.allows_resource(jsonrpc.field(parsed.params, "uri", str) or ""):
                 raise Denied("not a resource of this role")
@@ -199,7 +210,14 @@ class ClientGuard(Guard):
         if (call := (topic.sid, request_id)) in self._calls:
             failed = result and bytes(result.get("isError", b"")) == b"true"
             self._end_call(call, "error" if result is None else "tool_error" if failed else "ok")
-        if result and role is not UNRESTRICTED and messages.confine(result, role):
+        changed = False
+        if adapter := self._sessions.get((topic.sid, topic.name)):
+            if offer := adapter.second_offer(response):
+                raise Diverted(self._notice(topic._replace(kind=Kind.CONTROL), offer))
+            changed = result is not None and adapter.adapt_result(result)
+            if not adapter.needed:
+                del self._sessions[topic.sid, topic.name]
+        if result and ((role is not UNRESTRICTED and messages.confine(result, role)) or changed):
             message.payload = messages.replace_member(message.payload, "result", result)
         if original := _STOOD_FOR.get(request_id):
             message.payload = messages.replace_member(message.payload, "id", Raw(original))
@@ -214,3 +232,8 @@ class ClientGuard(Guard):
             self._role(topic, ())
         if topics.COMPONENT_TYPE.encode() not in message.properties:  # Erlang clients need it.
             message.properties += packets.write_properties(signature("mcp-server", topic.sid))
+
+
+def _stand_in(request: Checked) -> None:
+    if request.method and (stand_in := _STAND_INS.get(bytes(request.fields.get("id", b"")))):
+        request.fields["id"] = Raw(stand_in)

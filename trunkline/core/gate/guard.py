@@ -25,6 +25,14 @@ class Route(NamedTuple):
     onward: bytes  # As the packet's next receiver does.
 
 
+class Diverted(Denied):
+    """The connection does not get this message; the broker gets another in answer to it."""
+
+    def __init__(self, answer: Publish) -> None:
+        super().__init__("answered by the gate")
+        self.answer = answer
+
+
 def signature(side: acl.Side, client_id: str) -> Properties:
     return [
         packets.user_property(topics.COMPONENT_TYPE, side),
@@ -96,7 +104,7 @@ class Guard(ABC):
         wanted = acl.parse_filter(packets.text(pattern))
         return self.site.on_broker(self._public(wanted)) if wanted else pattern
 
-    def answer(self, message: Publish, cause: str) -> Publish | None:
+    def answer(self, message: Publish, denial: Denied) -> Publish | None:
         """What tells the sender of a denied message why."""
         return None
 

@@ -28,6 +28,10 @@ _decode_items = msgspec.json.Decoder(list[Fields]).decode
 class Denied(Exception):
     """One packet goes no further. The connection stays."""
 
+    def __init__(self, cause: str, code: int = jsonrpc.DENIED) -> None:
+        super().__init__(cause)
+        self.code = code  # Of the JSON-RPC error that answers a request.
+
 
 class Checked(Struct, gc=False):
     """A client's message in which nothing can be read in two ways."""
@@ -75,15 +79,11 @@ def read(payload: bytes) -> Checked:
             raise Denied("the message has no valid method")
     if "id" in fields and not jsonrpc.is_id(bytes(fields["id"])):
         raise Denied("the id must be a string or a number")
-    return Checked(fields, params, method, subject)
-
-
-def rewrite(message: Checked, original: bytes) -> bytes:
-    """Encode an unchanged message again, or raise Denied if that shows a key was repeated."""
-    payload = message.write()
-    if payload != original and payload.count(b'"') < original.count(b'"'):
+    message = Checked(fields, params, method, subject)
+    written = message.write()
+    if written != payload and written.count(b'"') < payload.count(b'"'):
         raise Denied("the message repeats a key")
-    return payload
+    return message
 
 
 def _refuse_lookalikes(fields: Fields, known: frozenset[str]) -> None:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from trunkline.core.gate import acl, messages, packets
-from trunkline.core.gate.guard import Guard, read_topic
+from trunkline.core.gate.guard import Diverted, Guard, read_topic
 from trunkline.core.gate.messages import Denied
 from trunkline.core.gate.packets import Frame, Publish, Reader, Reason, Refusal
 from trunkline.core.gate.site import Caller, Event, Site
@@ -97,7 +97,9 @@ class Relay:
         kind = data[0] & 0xF0
         if kind == packets.PUBLISH:
             topic = packets.read_topic(data, body)
-            if self._site.is_guarded(topic) and not (data := self._deliver(frame, topic)):
+            if self._site.is_guarded(topic) and not (
+                data := self._deliver(frame, topic, to_broker)
+            ):
                 to_broker.append(self.decline(frame))
                 return
         elif kind == packets.SUBACK and self._partly_refused:
@@ -107,13 +109,15 @@ class Relay:
     def decline(self, frame: Frame) -> bytes:
         return packets.decline(*frame, Reason.NOT_AUTHORIZED if self.version == 5 else None)
 
-    def _deliver(self, frame: Frame, topic: bytes) -> bytes:
+    def _deliver(self, frame: Frame, topic: bytes, to_broker: list[bytes]) -> bytes:
         if self.guard is None:
             return b""
         message = packets.read_publish(frame[0], frame[1], topic)
         try:
             self.guard.deliver(message)
-        except Denied:
+        except Denied as denial:
+            if isinstance(denial, Diverted):
+                to_broker.append(denial.answer.write())
             return b""
         self.credit += DELIVERY_CREDIT
         data = message.write()
@@ -133,7 +137,7 @@ class Relay:
         except Denied as denial:
             self._deny("publish", topic, str(denial), message.payload if message else b"")
             to_client.append(self.decline(frame))
-            if self.guard and message and (answer := self.guard.answer(message, str(denial))):
+            if self.guard and message and (answer := self.guard.answer(message, denial)):
                 to_client.append(answer.write())
         else:
             self.credit -= PRESENCE_COST if message.first & packets.RETAIN else MESSAGE_COST

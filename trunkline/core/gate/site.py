@@ -94,6 +94,12 @@ class Site:
         device = self.catalogue.devices.get(topic.name, {}).get(topic.sid)
         return device.roles if device else ()
 
+    def tools(self, topic: Topic) -> dict[str, jsonrpc.Fields]:
+        """The tools that the catalogue has for the device of this topic."""
+        device = self.catalogue.devices.get(topic.name, {}).get(topic.sid)
+        offer = self.catalogue.offers.get(device.listing) if device else None
+        return offer.tools if offer else {}
+
 
 @lru_cache(maxsize=1024)
 def _hosted_roles(rbac: bytes) -> tuple[Role, ...]:

@@ -1,0 +1,137 @@
+"""Filter containment and the ACLs, against models that try every name."""
+
+from itertools import product
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trunkline.core.catalogue import Catalogue
+from trunkline.core.gate import acl
+from trunkline.core.gate.client import ClientGuard
+from trunkline.core.gate.device import DeviceGuard
+from trunkline.core.gate.messages import Denied
+from trunkline.core.gate.packets import Publish
+from trunkline.core.gate.site import Caller, Site
+from trunkline.core.grant import Grant
+from trunkline.core.settings import Settings
+
+
+def paths(levels, longest):
+    return ["/".join(p) for n in range(1, longest + 1) for p in product(levels, repeat=n)]
+
+
+def filters_of(levels, longest):
+    plain = paths([*levels, "+"], longest)
+    return ["#", *plain, *(f"{path}/#" for path in plain if path.count("/") < longest - 1)]
+
+
+def match(pattern, name):
+    head, _, rest = pattern.partition("/")
+    first, more, others = name.partition("/")
+    if head == "#":
+        return True
+    if head not in ("+", first):
+        return False
+    return match(rest, others) if rest and more else rest == "#" or not (rest or more)
+
+
+def site(prefix=b"$mcp-"):
+    return Site(Catalogue(Settings()), frozenset(), prefix, b"k", lambda: 0.0, lambda _: None)
+
+
+def allowed(action, *arguments):
+    try:
+        action(*arguments)
+    except Denied:
+        return False
+    return True
+
+
+NAMES = paths("abz", 4)  # No filter has the level `z`, nor four levels.
+FILTERS = filters_of("ab", 3)
+MATCHED = {pattern: {name for name in NAMES if match(pattern, name)} for pattern in FILTERS}
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(FILTERS), max_size=4))
+def test_containment(granted):
+    union = set().union(*map(MATCHED.get, granted))
+    assert [f for f in FILTERS if acl.covers(granted, f)] == [
+        f for f in FILTERS if MATCHED[f] <= union
+    ]
+
+
+def test_filters_can_cover_together_what_none_covers_alone():
+    assert acl.covers(["a", "a/+/#"], "a/#")
+    assert not acl.covers(["a/+/#"], "a/#")
+    assert not acl.covers(["a/+"], "a/#")
+
+
+IDS, SOME_NAMES = ("me", "a", "z"), paths("az", 3)
+
+
+def rights(side, names):
+    """What the id `me` may publish and receive, written out from the specification's table."""
+
+    def rpc(cids, sids):
+        return {f"$mcp-rpc/{c}/{s}/{n}" for c in cids for s in sids for n in names}
+
+    def control(sids):
+        return {f"$mcp-server/{s}/{n}" for s in sids for n in names}
+
+    def servers(sids):
+        kinds = "presence", "capability"
+        return {f"$mcp-server/{k}/{s}/{n}" for k in kinds for s in sids for n in names}
+
+    def clients(cids):
+        return {f"$mcp-client/{k}/{c}" for k in ("presence", "capability") for c in cids}
+
+    if side is DeviceGuard:
+        return servers(["me"]) | rpc(IDS, ["me"]), control(["me"]) | rpc(IDS, ["me"]) | clients(IDS)
+    return control(IDS) | rpc(["me"], IDS) | clients(["me"]), servers(IDS) | rpc(["me"], IDS)
+
+
+UNIVERSE = set().union(
+    *rights(DeviceGuard, SOME_NAMES),
+    *rights(ClientGuard, SOME_NAMES),
+    {f"$mcp-rpc/{c}/{s}/{n}" for c in IDS for s in IDS for n in SOME_NAMES},
+)
+ODD = {"$mcp-server/presence/a", "$mcp-rpc/me/a", "$mcp-client/presence/me/a", "$mcp-x/me/a"}
+HEADS = ["$mcp-server", "$mcp-rpc", "$mcp-client", "$mcp-server/presence", "$mcp-client/presence"]
+SUBSCRIPTIONS = [f"{head}/{tail}" for head in HEADS for tail in filters_of(["me", "a"], 4)]
+REACHED = {}
+
+
+def payload_for(topic):
+    if topic.startswith("$mcp-client/capability"):
+        return b'{"method":"notifications/roots/list_changed"}'
+    return b"" if "presence" in topic else b'{"id":1,"method":"initialize"}'
+
+
+@settings(max_examples=25)
+@given(st.sampled_from([DeviceGuard, ClientGuard]), st.lists(st.sampled_from(filters_of("a", 2))))
+def test_the_guards_allow_exactly_the_specifications_topics(side, filters):
+    names = [n for n in SOME_NAMES if side is DeviceGuard or any(match(f, n) for f in filters)]
+    publishes, receives = rights(side, names)
+    guard = side(site(), Caller("me", ""), Grant(filters=tuple(filters)), declared=True)
+    for action, expected in (guard.publish, publishes), (guard.deliver, receives):
+        for _ in "first", "remembered":
+            tried = UNIVERSE | ODD
+            passed = {t for t in tried if allowed(action, Publish(t.encode(), payload_for(t)))}
+            assert passed == expected
+    for pattern in SUBSCRIPTIONS:
+        if allowed(guard.subscribe, pattern.encode()):
+            if pattern not in REACHED:
+                REACHED[pattern] = {topic for topic in UNIVERSE if match(pattern, topic)}
+            assert REACHED[pattern] <= receives, pattern
+    assert all(allowed(guard.subscribe, topic.encode()) for topic in receives)
+
+
+def test_wildcards_that_reach_a_prefix():
+    for prefix in "mcp-", "site/mcp-", "site/":
+        theirs = [f"{prefix}rpc/{name}" for name in paths("az", 3)]
+        for pattern in filters_of(["site", "a"], 3):
+            if any(match(pattern, topic) for topic in theirs):
+                assert site(prefix.encode()).reaches_by_wildcard(pattern.encode()), pattern
+    assert not site(b"mcp-").reaches_by_wildcard(b"sensors/#")
+    assert not site().reaches_by_wildcard(b"#")
