@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections import deque
 from types import ModuleType
 from typing import Any
@@ -72,6 +73,13 @@ class Host:
                 idle = 0
 
     def _read(self) -> None:
+        try:
+            self._read_until_replaced()
+        except BaseException:  # Out of threads or memory. Deaf, we would only let calls time out.
+            traceback.print_exc()
+            os._exit(1)
+
+    def _read_until_replaced(self) -> None:
         self._reader = threading.get_ident()
         ready, inline = self._ready, self._inline
         self._flush()

@@ -113,7 +113,7 @@ class Call:
             self.fail(str(error), INVALID_PARAMS)
         elif not self.cancelled or isinstance(error, Exception):
             traceback.print_exception(error)
-            self.fail(f"{name} failed: {traceback.format_exception_only(error)[-1].strip()}")
+            self.fail(f"{name} failed: {''.join(traceback.format_exception_only(error)).strip()}")
 
     def fail(self, message: str, code: int = jsonrpc.INTERNAL_ERROR) -> None:
         """A tool's failure is a result, so that the model reads it; any other is an error."""
