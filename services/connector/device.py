@@ -1,0 +1,278 @@
+"""The session with one device, which all its callers share."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Raw
+
+from trunkline.core import jsonrpc, presence, quirks, revisions, wire
+from trunkline.core.arguments import Invalid
+from trunkline.core.jsonrpc import RpcError
+from trunkline.core.session.desk import Job
+from trunkline.core.session.session import Done, NotSent, Session
+from trunkline.core.session.survey import Items, Survey
+from trunkline.core.topics import Kind, Topic
+from trunkline.services.connector.connection import FAILURE, NO_SUBSCRIBERS
+from trunkline.services.connector.engine import sent_by
+from trunkline.services.connector.listings import Lists, Stock
+from trunkline.services.connector.roster import Key, Record
+
+if TYPE_CHECKING:
+    from trunkline.services.connector.fleet import Fleet
+
+CHATTER_RATE = 2000  # Messages a second that a device may send, beyond its replies.
+RESURVEY_DELAY = 0.1
+ENVELOPE = 256  # What a call's packet holds besides its topic, params and `_meta`.
+
+_CLIENT = "mcp-client"
+_TOOLS = "tools/list"
+_NO_ARGUMENTS = b"{}"
+
+
+class DeviceSession(Session):
+    """Calls wait in it from the start; they go out once `begin` has led to the device's tools."""
+
+    id_format = quirks.ID_FORMAT
+
+    def __init__(self, fleet: Fleet, key: Key) -> None:
+        super().__init__(fleet.desk, key[1], key[0])
+        self.key, self._fleet, self._link = key, fleet, fleet.link
+        self.record: Record | None = None
+        self.dialect = quirks.BASIC
+        self.cid = ""
+        self.topic = b""
+        self.stale = False  # Whether its lists have changed since they were asked for.
+        self._surveying = False
+        self._stock: Stock | None = None  # What calls are checked against.
+        self._window = 0
+        self._credit, self._credited = CHATTER_RATE, self.last_used
+        self._silent_since = 0.0
+
+    def begin(self, record: Record) -> None:
+        self.record = record
+        record.sessions += (self,)
+        self._link.attach(self)
+        self._offer(record.offer)
+
+    def take(self, data: bytes) -> None:
+        """A message from the device."""
+        self._silent_since = 0.0
+        self._credit -= 1
+        if self._credit < 0 and not self._earn_credit() and b'"method"' in data:
+            self._fleet.dropped += 1
+        elif len(data) < 256 and _GOODBYE in data and _says_goodbye(data):
+            self._fleet.end(self, f"{self.label} ended its session.")
+        else:
+            try:
+                self.receive(data)
+            except RpcError as error:
+                self._fleet.complain(self.key, f"sent an unreadable message: {error.message}")
+                self.flush()
+
+    def survey(self) -> None:
+        """Ask for the device's lists, the tools first, as calls wait for those."""
+        if self.ready and self.record and not self._surveying:
+            self.stale, self._surveying = False, True
+            declared = self.capabilities.keys() & {"tools", "prompts", "resources"} or {"tools"}
+            if self.record.tools or "tools" not in declared:
+                self._on_tools(self.record.tools or b"[]")
+            else:
+                Survey(self, self._on_tools_listed, [_TOOLS])
+
+    def leave_record(self) -> None:
+        self._fleet.roster.listings.release(self._stock)
+        self._stock = None
+        if self.record:
+            self.record.sessions = tuple(s for s in self.record.sessions if s is not self)
+
+    def say_goodbye(self) -> None:
+        if self.ready:
+            self.notify(presence.DISCONNECTED)
+
+    def can_send(self) -> bool:
+        if len(self.running) >= self._window:
+            return False
+        if not self._link.clear:
+            self._link.blocked[self] = None
+        return self._link.clear
+
+    def prepare(self, call: wire.Call) -> bytes:
+        params = call.params
+        if call.method == "tools/call":
+            params = self._check_call(call)
+        elif self.ready:
+            params = self._check_other(call)
+        size = len(params) + len(call.meta)
+        room = min(self._link.max_packet, self.dialect.max_packet) - ENVELOPE - len(self.topic)
+        if size > room or size > self._link.max_message:
+            limit = int(min(room, self._link.max_message))
+            raise NotSent(f"The call has {size} bytes, and at most {limit} reach {self.label}.")
+        return params
+
+    def transmit(self, data: bytes, job: Job | None) -> None:
+        if job is None:
+            self._link.send(self.topic, data, sent_by(_CLIENT, self.cid))
+            return
+        self._credit += 1
+        self._silent_since = self._silent_since or self.last_used
+        # Rounded down, so that the broker does not keep a call past its deadline.
+        properties = sent_by(_CLIENT, self.cid, int(job.deadline - self.last_used) or 1)
+        if self.ready:
+            self._link.send(self.topic, data, properties, job.deadline)
+            return
+        # Only at QoS 1 does a broker say that nobody listens. A second `initialize` is harmless.
+        control = Topic(Kind.CONTROL, *self.key).text(self._link.prefix).encode()
+        if not self._link.send_confirmed(control, data, properties, partial(self._on_ack, job)):
+            self._link.send(control, data, properties)
+
+    def request(
+        self,
+        method: str,
+        params: dict[str, Any],
+        done: Done,
+        timeout: float | None = None,
+        *,
+        version: str = "",
+    ) -> Job:
+        """Our own requests pass the calls that wait, as those may be waiting for them."""
+
+        def repaired(reply: wire.Reply | wire.Failed) -> None:
+            if isinstance(reply, wire.Reply) and reply.status == wire.Status.OK:
+                reply.body = self.dialect.page(method, reply.body)
+            done(reply)
+
+        timeout = timeout or self._fleet.process.settings.device_handshake_timeout
+        return super().request(method, params, repaired, timeout, version=version or self.version)
+
+    def recall(self, wire_id: bytes) -> None:
+        if self.dialect.cancels:
+            super().recall(wire_id)
+
+    def give_up(self, job: Job, reason: str) -> None:
+        super().give_up(job, reason)
+        settings = self._fleet.process.settings
+        patience = min(settings.device_handshake_timeout, settings.call_timeout / 2)
+        if self._window and 0 < self._silent_since < self.desk.clock() - patience:
+            self._fleet.retire(self)  # The next call finds out whether it is still there.
+
+    def on_ready(self) -> None:
+        assert self.record
+        self.dialect = self.record.dialect = quirks.identify(self.version, self.hello)
+        self.survey()
+
+    def on_broken(self, cause: str) -> None:
+        assert self.record
+        offer = next(n for n, (v, _) in enumerate(quirks.OFFERS) if v == self.offered_version)
+        if self.heard and offer + 1 < len(quirks.OFFERS):
+            self._offer(offer + 1)
+            return
+        # Firmware may also meet a revision that it does not know with silence.
+        self.record.offer = (offer + 1) % len(quirks.OFFERS) if self._unexplained else offer
+        if self._unexplained and len(self.topic) > quirks.LONGEST_TOPIC:
+            cause += (
+                f" An ESP32 cuts topics at {quirks.LONGEST_TOPIC} bytes: shorten its id or name."
+            )
+        self._fleet.on_unreachable(self, cause)
+
+    def on_lists_changed(self) -> None:
+        if self.record:
+            self.record.tools = b""
+        if not self.stale:
+            self.stale = True
+            self.desk.later(RESURVEY_DELAY, partial(self._fleet.want_survey, self.key))
+
+    def _offer(self, number: int) -> None:
+        assert self.record
+        self.record.offer, self._unexplained = number, True
+        self.offered_version, capabilities = quirks.OFFERS[number]
+        self.open(self._fleet.process.settings.device_handshake_timeout, ("legacy",), capabilities)
+
+    def _on_ack(self, job: Job, reason: int) -> None:
+        if reason == NO_SUBSCRIBERS or reason >= FAILURE:
+            self._unexplained = False
+            refusal = f"The broker refused to pass a message to it (code {reason:#x})."
+            self.lose(job.wire_id, refusal if reason >= FAILURE else "It is not connected.")
+
+    def _earn_credit(self) -> bool:
+        now = self.desk.clock()
+        self._credit = min(int((now - self._credited) * CHATTER_RATE), CHATTER_RATE) - 1
+        if self._credit >= 0:
+            self._credited = now
+        return self._credit >= 0
+
+    def _on_tools_listed(self, items: Items, problem: str) -> None:
+        if self.closed:
+            return
+        if problem:
+            self._fleet.on_unreachable(self, f"{problem.rstrip('.')}.")
+        else:
+            self._on_tools(jsonrpc.encode(items.get(_TOOLS, [])))
+
+    def _on_tools(self, tools: bytes) -> None:
+        lists = ((_TOOLS, tools),)
+        if stock := self._take(lists):
+            self._fleet.roster.listings.release(self._stock)
+            self._stock, self._window = stock, self._fleet.process.settings.device_max_calls
+            others = [
+                method
+                for method in revisions.LISTS
+                if method != _TOOLS and quirks.BASIC.accepts(method, self.capabilities)
+            ]
+            Survey(self, partial(self._on_others, lists), others)
+            self.flush()
+
+    def _on_others(self, lists: Lists, items: Items, _: str) -> None:
+        if self.closed:
+            return
+        self._surveying = False
+        lists += tuple((method, jsonrpc.encode(found)) for method, found in items.items() if found)
+        if stock := self._take(lists):
+            self._fleet.on_surveyed(self, stock)
+
+    def _take(self, lists: Lists) -> Stock | None:
+        try:
+            return self._fleet.roster.listings.take(lists, jsonrpc.encode(self.hello), self.dialect)
+        except ValueError as error:
+            self._fleet.on_unreachable(self, f"It cannot be served: {error}.")
+            return None
+
+    def _check_call(self, call: wire.Call) -> bytes:
+        stock = self._stock
+        assert stock
+        schema = stock.schemas.get(call.name) or stock.compile(call.name)
+        if schema is None:
+            raise NotSent(
+                f"{self.label} has no usable tool {call.name[:200]!r}: its firmware differs from "
+                "that of the other devices of its type."
+            )
+        params = jsonrpc.decode_fields(call.params)
+        given = bytes(params.get("arguments", b""))
+        try:
+            checked = schema.check(_NO_ARGUMENTS if given in (b"", jsonrpc.NULL) else given)
+            arguments = self.dialect.arguments(checked, schema.root)
+        except Invalid as error:
+            raise NotSent(f"Correct the arguments for {self.label}: {error}.") from None
+        if arguments is given:
+            return call.params
+        return jsonrpc.encode(params | {"arguments": Raw(arguments)})
+
+    def _check_other(self, call: wire.Call) -> bytes:
+        if not self.dialect.accepts(call.method, self.capabilities):
+            raise NotSent(f"{self.label} does not support {call.method[:200]}.")
+        if call.method == "prompts/get":
+            params = jsonrpc.decode_fields(call.params)
+            if jsonrpc.field(params, "arguments", dict) is None:
+                return jsonrpc.encode(params | {"arguments": {}})
+        return call.params
+
+
+_GOODBYE = presence.DISCONNECTED.rpartition("/")[2].encode()
+
+
+def _says_goodbye(data: bytes) -> bool:
+    try:
+        return jsonrpc.parse(data).method == presence.DISCONNECTED
+    except RpcError:
+        return False

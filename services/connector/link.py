@@ -1,0 +1,115 @@
+"""The connection on which Trunkline is the devices' MCP client."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from typing import TYPE_CHECKING
+
+from trunkline.core import jsonrpc, presence, topics
+from trunkline.core.gate.packets import RETAIN, Publish
+from trunkline.core.lines import Buffer
+from trunkline.core.topics import Kind, Topic
+from trunkline.services.connector.connection import Connection, own_id
+from trunkline.services.connector.discovery import Discovery
+from trunkline.services.connector.engine import sender
+from trunkline.services.connector.roster import Key
+
+if TYPE_CHECKING:
+    from trunkline.services.connector.device import DeviceSession
+    from trunkline.services.connector.fleet import Fleet
+
+FORGETTING = 5.0  # How long a device may take to end a session.
+
+
+class FleetLink(Connection):
+    """Its client id is new each time, so no late reply or late will can touch a newer call.
+
+    A device's first session runs under that id. A later one gets an id that the device has not
+    seen, as it may still hold the earlier session: see core/quirks.py.
+    """
+
+    def __init__(self, fleet: Fleet) -> None:
+        super().__init__(fleet.process, fleet.scope)
+        self._fleet = fleet
+        self.max_message = fleet.process.settings.max_message_size
+        self.discovery: Discovery | None = None
+        self.sessions: dict[bytes, DeviceSession] = {}  # By RPC topic.
+        self.blocked: dict[DeviceSession, None] = {}  # Those whose calls wait for `clear`.
+        self._met: set[Key] = set()  # The devices that know `client_id`.
+        self._aliases = itertools.count()
+
+    def introduce(self) -> tuple[str, Publish]:
+        client_id = own_id(self.process, "client", 3) + secrets.token_hex(3)
+        topic = Topic(Kind.CLIENT_PRESENCE, cid=client_id).text(self.prefix).encode()
+        goodbye = jsonrpc.notification(presence.DISCONNECTED)
+        return client_id, Publish(topic, goodbye, sender(self.component, client_id))
+
+    def attach(self, session: DeviceSession) -> None:
+        """Give a session its client id and its topic."""
+        if session.key in self._met or len(self._met) >= self.process.settings.max_devices:
+            session.cid = f"{self.client_id}{next(self._aliases):x}"
+        else:
+            session.cid = self.client_id
+            self._met.add(session.key)
+        topic = Topic(Kind.RPC, *session.key, session.cid).text(self.prefix)
+        session.topic = topic.encode()
+        self.sessions[session.topic] = session
+        if session.cid != self.client_id:
+            self.subscribe([topic])
+
+    def detach(self, session: DeviceSession, *, forgotten: bool) -> None:
+        """`forgotten`: the device has been told to end the session, and is one that does."""
+        self.blocked.pop(session, None)
+        if self.sessions.pop(session.topic, None) is None:
+            return
+        if session.cid != self.client_id:
+            self.unsubscribe([session.topic.decode()])
+        elif forgotten:
+            met, key = self._met, session.key
+            self.scope.later(FORGETTING, lambda: met.discard(key))
+
+    def on_up(self) -> None:
+        self._met = set()
+        self.discovery = Discovery(self, self._fleet.missing, self._fleet.on_looked_up)
+
+    def on_leaving(self) -> None:
+        for session in self.sessions.values():
+            if session.cid != self.client_id:  # The will speaks for the others.
+                session.say_goodbye()
+
+    def on_down(self) -> None:
+        if self.discovery:
+            self.discovery.close()
+        self._fleet.on_broker_lost()
+        self.discovery = None
+
+    def on_clear(self) -> None:
+        while self.blocked and self.clear:
+            session = next(iter(self.blocked))
+            del self.blocked[session]
+            session.flush()
+
+    def on_message(self, message: Publish) -> None:
+        if session := self.sessions.get(message.topic):
+            if not message.first & RETAIN:  # A retained one would be old.
+                session.take(self._bounded(message.payload))
+            return
+        text = message.topic.decode(errors="replace")
+        topic = topics.parse(text, self.prefix)
+        if topic is None:
+            if self.discovery and text.startswith(self.discovery.marker):
+                self.discovery.on_marker()
+            elif message.payload and text.startswith(f"{self.prefix}server/presence/"):
+                self._fleet.complain((text[:300], ""), "is not a usable presence topic")
+        elif topic.kind is Kind.SERVER_PRESENCE:
+            self._fleet.arrivals.on_presence((topic.sid, topic.name), message)
+        elif topic.kind is Kind.SERVER_CAPABILITY and not message.first & RETAIN:
+            self._fleet.on_capability((topic.sid, topic.name), self._bounded(message.payload))
+
+    def _bounded(self, payload: bytes) -> bytes:
+        if len(payload) <= self.max_message:
+            return payload
+        clipped = Buffer(self.max_message)
+        clipped.add(payload)
+        return clipped.take()

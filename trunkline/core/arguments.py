@@ -1,0 +1,189 @@
+"""Checks a call's arguments against a device's own schema, which is not to be trusted either."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from math import inf
+from typing import Any
+from urllib.parse import unquote
+
+import jsonschema_rs
+
+from trunkline.core import jsonrpc
+
+MAX_PATTERNS = 64  # In one schema.
+MAX_PATTERN_SIZE = 2**20  # Compiled.
+MAX_FAULTS = 5  # Named in one error.
+# Saying what is wrong walks every branch, so it costs up to the schema's size with its references
+# written out, times the size of the arguments. Deciding does not.
+MAX_EXPLAINING = 20_000_000
+
+_BACKTRACKS = re.compile(r"\(\?<?[=!]|\\[1-9k]")
+_DRAFTS: tuple[Any, ...] = (
+    jsonschema_rs.validator_for,
+    jsonschema_rs.Draft7Validator,  # Firmware rarely says which draft it means.
+    jsonschema_rs.Draft4Validator,
+)
+_LINEAR = jsonschema_rs.RegexOptions(size_limit=MAX_PATTERN_SIZE)
+_SAME_VALUE = ("allOf", "anyOf", "oneOf", "if", "then", "else")
+
+
+class Invalid(ValueError):
+    """Its text tells the model what to correct."""
+
+
+class Schema:
+    """Fetches nothing, and matches patterns in linear time. Raises ValueError if it is unusable."""
+
+    def __init__(self, encoded: bytes) -> None:
+        self.root: dict[str, Any] = jsonrpc.decode(encoded)
+        self.unchecked: list[str] = []  # Patterns that only a backtracking engine can match.
+        patterned = [part for part in _objects(self.root) if isinstance(part.get("pattern"), str)]
+        if encoded.count(b'"pattern') > MAX_PATTERNS:
+            raise ValueError(f"its schema has more than {MAX_PATTERNS} patterns")
+        for part in patterned:
+            if _BACKTRACKS.search(part["pattern"]):
+                self.unchecked.append(part.pop("pattern"))
+        if "json-schema.org" not in str(self.root.get("$schema", "")):
+            self.root.pop("$schema", None)
+        self._validator = _compile(self.root)
+        self._shape = _Shape(self.root, [self.root])
+
+    def check(self, encoded: bytes) -> bytes:
+        """The arguments to send, which mean to any parser what was checked. Raises Invalid."""
+        try:
+            arguments = jsonrpc.decode(encoded)
+            if not self._validator.is_valid(arguments):
+                raise Invalid(self._explain(arguments, len(encoded)))
+            self._shape.check_spelling(arguments)
+            again = jsonrpc.encode(arguments)
+        except Invalid:
+            raise
+        except (ValueError, *jsonrpc.BAD_JSON) as error:
+            raise Invalid(f"they cannot be read ({error})") from None
+        # Parsers differ on a repeated key. It shows as a lost colon, unless an escape makes one.
+        if again == encoded or (
+            again.count(b":") == encoded.count(b":") and b"u003" not in encoded
+        ):
+            return encoded
+        return again
+
+    def _explain(self, arguments: Any, size: int) -> str:
+        if self._weight * size > MAX_EXPLAINING:
+            return "they do not match its inputSchema"
+        errors = islice(self._validator.iter_errors(arguments), MAX_FAULTS)
+        faults = [(".".join(map(str, error.instance_path)), error.message) for error in errors]
+        return "; ".join(f"{path[:100]}: " * bool(path) + _brief(what) for path, what in faults)
+
+    @cached_property
+    def _weight(self) -> float:
+        """The number of subschemas, with references written out."""
+        known: dict[int, float] = {}
+
+        def weigh(schema: Any) -> float:
+            if id(schema) not in known:
+                known[id(schema)] = inf  # What a cycle finds.
+                total = 0.0
+                for part in _objects(schema):
+                    total += inf if "$dynamicRef" in part or "$recursiveRef" in part else 1
+                    if isinstance(part.get("$ref"), str):
+                        target = _resolve(self.root, part["$ref"])
+                        total += inf if target is None or "$id" in self.root else weigh(target)
+                known[id(schema)] = total
+            return known[id(schema)]
+
+        return weigh(self.root)
+
+
+class _Shape:
+    """The names that a schema declares at one place in the arguments.
+
+    Some firmware reads keys in any letter case, and would take `Percent`, which no schema checked,
+    for `percent`.
+    """
+
+    def __init__(self, root: dict[str, Any], schemas: list[Any]) -> None:
+        self._root = root
+        self._parts: dict[int, dict[str, Any]] = {}
+        while schemas:
+            part = schemas.pop()
+            if isinstance(part, dict) and id(part) not in self._parts:
+                self._parts[id(part)] = part
+                schemas += [*_under(part, _SAME_VALUE), _resolve(root, part.get("$ref"))]
+        self._declared: dict[str, list[Any]] = {}
+        for part in self._parts.values():
+            for name, inner in part.get("properties", {}).items():
+                self._declared.setdefault(name, []).append(inner)
+        self._folded = {name.casefold(): name for name in self._declared}
+        self._inner: dict[str | None, _Shape] = {}
+
+    def check_spelling(self, value: Any) -> None:
+        if not self._parts:
+            return
+        if type(value) is list:
+            for item in value:
+                if type(item) in (dict, list):
+                    self._at(None).check_spelling(item)
+            return
+        for key, item in value.items():
+            known = key in self._declared
+            if not known and (meant := self._folded.get(key.casefold())):
+                raise Invalid(f"write {meant!r}, not {key!r}")
+            if type(item) in (dict, list):
+                self._at(key if known else None).check_spelling(item)
+
+    def _at(self, name: str | None) -> _Shape:
+        """The shape of one property; for None, of the items and of the other properties."""
+        if name not in self._inner:
+            rest = ("items", "prefixItems", "additionalProperties")
+            others = (inner for part in self._parts.values() for inner in _under(part, rest))
+            schemas = others if name is None else self._declared[name]
+            self._inner[name] = _Shape(self._root, list(schemas))
+        return self._inner[name]
+
+
+def _compile(schema: dict[str, Any]) -> Any:
+    causes = []
+    for draft in _DRAFTS:
+        try:
+            return draft(schema, offline=True, validate_formats=False, pattern_options=_LINEAR)
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            causes.append(str(error).partition("\n")[0])
+    raise ValueError(f"its schema is not valid: {_brief(causes[0])}")
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict):
+            yield value
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
+
+
+def _under(schema: dict[str, Any], keys: tuple[str, ...]) -> Iterator[Any]:
+    for key in keys:
+        inner = schema.get(key, [])
+        yield from inner if isinstance(inner, list) else [inner]
+
+
+def _resolve(root: Any, reference: Any) -> Any:
+    """What a JSON pointer refers to, or None."""
+    if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):
+        with suppress(LookupError, TypeError, ValueError):
+            for step in unquote(reference).split("/")[1:]:
+                key = step.replace("~1", "/").replace("~0", "~")
+                root = root[int(key) if isinstance(root, list) else key]
+            return root
+    return None
+
+
+def _brief(text: str) -> str:
+    """A message starts with the value at fault, and ends with the rule."""
+    return text if len(text) <= 300 else f"{text[:100]} … {text[-200:]}"
