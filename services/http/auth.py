@@ -54,6 +54,7 @@ class Authenticator(Actor):
         self._grants.on_change(self.scope, self._resolve_again)
         self._tokens.on_change(self.scope, self._verify_again)
         self.scope.every(1.0, self._allow_logging)
+        self.scope.every(60.0, self._forget_expired)
 
     def reload(self) -> None:
         if self._required != self.process.settings.auth_enabled:
@@ -126,9 +127,16 @@ class Authenticator(Actor):
             self._size += _weight(token)
         self._known[token] = principal
         while self._size > MAX_REMEMBERED:
-            oldest = next(iter(self._known))
-            del self._known[oldest]
-            self._size -= _weight(oldest)
+            self._forget(next(iter(self._known)))
+
+    def _forget_expired(self) -> None:
+        now = time.time()
+        for token in [token for token, known in self._known.items() if known.expires <= now]:
+            self._forget(token)
+
+    def _forget(self, token: str) -> None:
+        del self._known[token]
+        self._size -= _weight(token)
 
     def _current(self) -> list[tuple[Principal, str]]:
         now = time.time()

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -203,3 +205,13 @@ def test_explain_shows_each_rule_tried_and_what_it_saw(configure):
     assert ask(tool="home/lamp:on", target="acme-1")["allowed"] is True
     assert ask(server="vault")["allowed"] is False
     assert ask(tool="home_lamp__on")["allowed"] is None
+
+
+def test_the_parser_and_pyjwt_load_only_when_they_are_needed():
+    program = (
+        "import sys, trunkline.services.http.auth, trunkline.services.rules.explainer\n"
+        "from trunkline.services.rules.files import Settings, load_rules\n"
+        "load_rules(Settings())\n"
+        "print(sorted({'lark', 'jwt'} & sys.modules.keys()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

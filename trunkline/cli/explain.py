@@ -99,10 +99,12 @@ def command(
         report |= {"files": [], "checks": [check]}
     else:
         claims = verdict.claims if verdict else claims
+        if claims:
+            fields["claims"] = claims
         if kind != "http" and "sub" in claims:
             fields["username"] = claims["sub"]
         try:
-            report = _ask(settings, kind, fields | {"claims": claims}, action, offline)
+            report = _ask(settings, kind, fields, action, offline)
         except SettingError as error:
             raise place(error, path) from None
     print_json(report) if as_json else _print(report)

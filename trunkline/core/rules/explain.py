@@ -139,7 +139,8 @@ def _checks(
             yield "server", None, "name the server, or give the tool as <server name>:<tool>"
         return
     if types is not None:
-        yield _among(TOOL_TYPES, server in types, server, f"the token's {TOOL_TYPES}", types)
+        named = server in types or (catalogue is not None and catalogue.prefix(server) in types)
+        yield _among(TOOL_TYPES, named, server, f"the token's {TOOL_TYPES}", types)
     if grant.filters is not None:
         yield _among("server", grant.reaches(server), server, "the filters", grant.filters)
     if grant.roles is not None and grant.reaches(server):
