@@ -65,7 +65,8 @@ def read_rules(key: str, data: bytes) -> Iterator[Rule]:
     try:
         entries = json.loads(data, object_pairs_hook=_Object)
     except json.JSONDecodeError as error:
-        raise BadFile(f"line {error.lineno}, column {error.colno}: not JSON: {error.msg}") from None
+        cause = f"not JSON (which has no comments, and no comma after a last item): {error.msg}"
+        raise BadFile(f"line {error.lineno}, column {error.colno}: {cause}") from None
     except UnicodeError:
         raise BadFile("not UTF-8 text") from None
     except (RecursionError, ValueError):
