@@ -25,7 +25,8 @@ from trunkline.services.gate.visitor import Visitor
 if TYPE_CHECKING:
     from trunkline.services.gate.gate import Gate
 
-MAX_CONNECT_SIZE = 128 * 1024
+USUAL_CONNECT_SIZE, MAX_CONNECT_SIZE = 8 * 1024, 128 * 1024
+FRAME_OVERHEAD = 100  # Bytes of memory for each packet, beside its own.
 PATIENCE = 60.0  # Seconds from CONNECT to CONNACK.
 
 
@@ -44,6 +45,7 @@ class Admission:
         self._added: Properties = []  # To CONNACK.
         self._epoch = gate.epoch
         self._over = False
+        self._held = 0
         leg.on_read, leg.on_end = self._on_read, self._refuse
         timeout = gate.process.settings.mqtt_connect_timeout
         self._cancel_timer = gate.scope.later(timeout, partial(self._refuse, None))
@@ -70,10 +72,11 @@ class Admission:
         start = leg.frames[0][0] if leg.frames else leg.framer.partial
         if start and (start[0] & 0xF0 != packets.CONNECT or len(start) > MAX_CONNECT_SIZE):
             raise Refusal(Reason.PROTOCOL_ERROR, "the first packet is not a CONNECT of a sane size")
+        self._account()
         if not leg.frames:
             return
         frame = leg.frames.pop(0)
-        leg.on_read = leg.stream.pause  # What follows waits for the verdict.
+        leg.on_read = self._account
         self._cancel_timer()
         busy = Refusal(Reason.BUSY, "the connection could not be set up in time")
         self._cancel_timer = self._gate.scope.later(PATIENCE, partial(self._refuse, busy))
@@ -87,6 +90,22 @@ class Admission:
         certificate = leg.stream.peer_certificate() if isinstance(leg.stream, TlsStream) else None
         done = self._then(self._authenticated)
         self._gate.logins.authenticate(connect, certificate, self._peer[0], self._wanted, done)
+
+    def _account(self) -> None:
+        """Count what strangers make the gate hold. What follows CONNECT waits for the verdict."""
+        leg = self._leg
+        held = leg.held + sum(len(data) + FRAME_OVERHEAD for data, _ in leg.frames)
+        if self._version or len(leg.frames) > 1:
+            leg.stream.pause()
+        self._gate.held += max(held - self._held, 0)
+        self._held = max(held, self._held)
+        if held > USUAL_CONNECT_SIZE and self._gate.held > self._gate.max_held:
+            raise Refusal(Reason.BUSY, "the gate holds too much at present")
+
+    def _finish(self) -> None:
+        self._over = True
+        self._cancel_timer()
+        self._gate.held -= self._held
 
     def _authenticated(self, login: Login) -> None:
         gate, connect = self._gate, self._connect
@@ -181,8 +200,7 @@ class Admission:
         if self._version == 5:
             limit = size_limit(gate.process.settings)
             connack = handshake.complete_connack(connack, body, limit, self._added)
-        self._over = True
-        self._cancel_timer()
+        self._finish()
         self._leg.write(connack)
         gate.admit(visitor, self._leg, broker, outdated=self._epoch != gate.epoch)
 
@@ -190,8 +208,7 @@ class Admission:
         """None: the peer has gone, or never spoke."""
         if self._over:
             return
-        self._over = True
-        self._cancel_timer()
+        self._finish()
         answered = refusal and self._version
         self._leg.end(handshake.refuse(self._version, refusal) if refusal and answered else b"")
         if self._visitor:

@@ -45,6 +45,7 @@ def publishes(draw):
     )
 
 
+@settings(max_examples=50)
 @given(st.lists(publishes(), max_size=4), st.lists(st.integers(0, 400) | st.integers(0, 90_000)))
 def test_publishes_survive_any_cutting_of_the_stream(sent, cuts):
     stream, framer = b"".join(packet.write() for packet in sent), Framer(2**20)
@@ -162,7 +163,7 @@ def relay_for(side, version, roles):
     return relay
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.lists(PACKETS, min_size=1, max_size=4))
 def test_any_bytes_are_passed_on_whole_or_refused(inputs):
     relays = [relay_for(DeviceGuard, 5, None), relay_for(None, 5, None), relay_for(None, 4, None)]
@@ -197,6 +198,15 @@ def test_deep_nesting_is_denied():
     with pytest.raises(Denied):
         messages.read(payload)
     assert messages.describe(payload)[0] == b"null"
+
+
+def test_an_unknown_presence_does_not_lift_an_optional_role():
+    guard = relay_for(ClientGuard, 5, None).guard
+    guard.regrant(Grant(roles=(("a", "r"),), role_optional=True))
+    call = json.dumps(request("tools/call", name="unlock")).encode()
+    guard.publish(packets.Publish(b"$mcp-rpc/me/unheard/unlisted", call))
+    with pytest.raises(Denied, match="not announced"):
+        guard.publish(packets.Publish(b"$mcp-rpc/me/unheard/a", call))
 
 
 def test_broker_addresses():

@@ -42,6 +42,7 @@ def parse(text: str) -> BrokerAddress:
     try:
         url = urlsplit(text.strip())
         port = url.port
+        (url.hostname or "").encode("idna")
     except ValueError:
         raise ValueError(f"the host or the port cannot be read; {escape}") from None
     if url.scheme not in DEFAULT_PORTS:
@@ -52,6 +53,8 @@ def parse(text: str) -> BrokerAddress:
     websocket = url.scheme.startswith("ws")
     if url.fragment or "@" in url.path or (path.strip("/") and not websocket):
         raise ValueError(f"only a WebSocket address has a path; {escape}")
+    if not all("!" <= char <= "~" for char in path):
+        raise ValueError("the path must be percent-encoded")
     return BrokerAddress(
         url.scheme,
         url.hostname,

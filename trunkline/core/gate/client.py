@@ -107,7 +107,12 @@ class ClientGuard(Guard):
     def _role(self, topic: Topic, defined: tuple[Role, ...] | None = None) -> Role:
         if self.grant.roles is None:
             return UNRESTRICTED
-        role = self.grant.role(topic.name, self.site.roles(topic) if defined is None else defined)
+        if defined is None:
+            defined = self.site.roles(topic)
+        if defined is None and topic.name in dict(self.grant.roles):
+            # Where roles are optional, not knowing this one must not lift its limits.
+            raise Denied(f"the server {topic.sid!r} has not announced its roles")
+        role = self.grant.role(topic.name, defined or ())
         if role is None:
             raise Denied(f"this client has no role that {topic.name!r} defines")
         return role
@@ -193,6 +198,8 @@ class ClientGuard(Guard):
         try:
             parsed = jsonrpc.parse(message.payload)
         except jsonrpc.RpcError as error:
+            if role is UNRESTRICTED and messages.is_utf8(message.payload):
+                return
             raise Denied(error.message) from None
         is_news = not parsed.id and parsed.method != messages.DISCONNECTED
         if self._fragile and is_news and topic.kind is Kind.RPC:

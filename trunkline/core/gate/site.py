@@ -84,15 +84,15 @@ class Site:
         if len(self._heard) > MAX_HEARD:
             self._heard.popitem(last=False)
 
-    def roles(self, topic: Topic) -> tuple[Role, ...]:
-        """The roles that the server of this topic defines."""
+    def roles(self, topic: Topic) -> tuple[Role, ...] | None:
+        """The roles that the server of this topic defines. None if its presence is not known."""
         if topic.sid.startswith(OWN_ID_PREFIX) and topic.name in self.catalogue.hosted:
             return _hosted_roles(next(iter(self.catalogue.hosted[topic.name].values())).rbac)
         heard = self._heard.get((topic.sid, topic.name))
         if heard and heard[1] > self.clock():
             return heard[0]
         device = self.catalogue.devices.get(topic.name, {}).get(topic.sid)
-        return device.roles if device else ()
+        return device.roles if device else None
 
     def tools(self, topic: Topic) -> dict[str, jsonrpc.Fields]:
         """The tools that the catalogue has for the device of this topic."""
