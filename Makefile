@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test interop lint bench chaos
+.PHONY: demo test interop lint bench chaos compile
 
-demo: .venv/.installed
+demo: .venv/.installed compile
 	@exec $(BIN)/trunkline demo
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev compile
 	$(BIN)/python -m pytest -n 2
 
-interop: .venv/.installed-dev
+interop: .venv/.installed-dev compile
 	$(BIN)/python -m pytest -m interop
 
 lint: .venv/.installed-dev
@@ -18,11 +18,15 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed-dev
+bench: .venv/.installed-dev compile
 	$(BIN)/python -m benchmarks $(ARGS)
 
-chaos: .venv/.installed-dev
+chaos: .venv/.installed-dev compile
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+# As pip does for a wheel. Where PYTHONDONTWRITEBYTECODE is set, every process would do it again.
+compile: | $(BIN)/python
+	@$(BIN)/python -m compileall -q trunkline actors services
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Trunkline needs Python 3.11 or later; try: make PYTHON=python3.13")'

@@ -88,11 +88,17 @@ def stale(old: Settings, new: Settings) -> list[str]:
     before, after = old.upstreams, new.upstreams
     names = {f"upstream-{key}" for key in after if before.get(key) != after[key]}
     names |= {name for name in new.processes if name.startswith(starts) and name != "broker"}
-    if (CLIENTS_MODULE in old.tool_modules) != (CLIENTS_MODULE in new.tool_modules):
+    if _for_connector(old) != _for_connector(new):
         names.add("connector")
     if old.max_message_size != new.max_message_size:
         names.add("broker")
     return [name for name in new.processes if name in names and name in old.processes]
+
+
+def _for_connector(settings: Settings) -> object:
+    """Other areas' settings that the connector reads once, as it serves MQTT clients' calls."""
+    clients = CLIENTS_MODULE in settings.tool_modules
+    return clients, settings.confirm_tools, settings.on_tools_call, settings.rate_limit
 
 
 def _validated(old: Settings) -> Settings:

@@ -65,7 +65,7 @@ def module_files(settings: Settings, name: str) -> list[Path]:
     server = settings.upstreams.get(name.partition("upstream-")[2])
     if isinstance(server, ToolModules | InternalServer):
         modules = server.modules if isinstance(server, ToolModules) else (server.module,)
-    elif name.startswith("http-") and settings.on_tools_call:
+    elif name.startswith(("http-", "connector")) and settings.on_tools_call:
         modules = (settings.on_tools_call.rpartition(":")[0],)
     files = []
     for module in modules:
