@@ -1,7 +1,9 @@
 """Turns this interpreter into one of the mesh's processes. Import it before anything else."""
 
-from gevent import monkey
+from gevent import events, monkey
 
+# Otherwise each patched module has every installed package searched for plugins: 0.1 s in all.
+events.notify_and_call_entry_points = events.notify  # type: ignore[attr-defined]
 monkey.patch_all()
 
 import gc  # noqa: E402

@@ -83,15 +83,14 @@ class Gatherer(Actor):
     def _apply(self, update: wire.Update) -> None:
         source, changes = update.source, update.entries
         table = self._feed.tables.get(source)
+        if update.reset and table:
+            changes = dict.fromkeys(key for key in table if key not in changes) | changes
         nodes_changed = any(
             isinstance(entry or (table or {}).get(key), Node) for key, entry in changes.items()
         )
         if table is None:
             self._feed.start(source, {key: entry for key, entry in changes.items() if entry})
         else:
-            if update.reset:  # Nodes stay until the restarted connector says otherwise.
-                gone = [k for k, e in table.items() if k not in changes and not isinstance(e, Node)]
-                changes = dict.fromkeys(gone) | changes
             for key, entry in changes.items():
                 if entry is not None:
                     self._stop_lingering(source, key)

@@ -37,7 +37,7 @@ class Dispatcher(Actor):
         self.views = self._announcer.views
         self._confirmer = None
         if self.process.settings.confirm_tools:
-            self._confirmer = Confirmer(self.process, self.scope, self._board)
+            self._confirmer = Confirmer(self.process, self._board)
         function = load_hook(self.process.settings)
         self._hook = function and Hook(function, self.scope, self._board)
         rate = self.process.settings.rate_limit

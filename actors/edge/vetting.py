@@ -100,12 +100,11 @@ class Hook:
 class Confirmer:
     """Asks the person behind a client, by elicitation, before a call in `confirm_tools`."""
 
-    def __init__(self, process: Process, scope: Scope, board: Switchboard) -> None:
+    def __init__(self, process: Process, board: Switchboard) -> None:
         self._process, self._board = process, board
         self._key = process.home.key("confirm")
         self._asked: dict[str, tuple[Exchange, Proceed]] = {}
         board.on_own_answer = self._on_answer
-        process.port.on(scope, wire.Answer, lambda _, answer: self._on_answer(answer))
 
     def covers(self, server: str, prefix: str, tool: str) -> bool:
         settings = self._process.settings

@@ -237,17 +237,19 @@ class Connection:
             self.age = 0
         self._fed += len(data)
         try:
-            try:
-                self._parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._decline_upgrade(data[upgrade.args[0] :])
+            while data:
+                try:
+                    self._parser.feed_data(data)
+                    break
+                except httptools.HttpParserUpgrade as upgrade:
+                    data = self._decline_upgrade() + data[upgrade.args[0] :]
             if self._fed > MAX_HEAD and self._arriving is None:
                 raise _head_too_large()
             if self._fed > MAX_HEAD + 2 * self._size + 2**20:
                 raise _Refusal(400, "The chunk extensions or trailers are too long.")
         except _Refusal as refusal:
             self._refuse(refusal)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+        except httptools.HttpParserError as error:
             ours = error.__context__
             self._refuse(
                 ours if isinstance(ours, _Refusal) else _Refusal(400, f"Bad HTTP: {error}.")
@@ -255,16 +257,15 @@ class Connection:
         if self._serving and self.request:
             self._serve(self.request)
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client offers h2c. The parser then skips the body, so read the request anew."""
+    def _decline_upgrade(self) -> bytes:
+        """Java's client offers h2c. The parser then skips the body, so give it the head anew."""
         request, self._arriving = self._arriving, None
         if request is None or request.headers.pop(b"upgrade", None) is None:
             raise _Refusal(405, "This is not a proxy.")
         request.headers.pop(b"connection", None)
         lines = b"".join(b"%b: %b\r\n" % pair for pair in request.headers.items())
-        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, lines)
         self._parser = httptools.HttpRequestParser(self)
-        self._parser.feed_data(head + rest)
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (request.method, request.url, lines)
 
     def _serve(self, request: Request) -> None:
         self._serving, self.age = True, 0

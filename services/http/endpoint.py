@@ -54,6 +54,7 @@ class Endpoint(Actor):
             wire.CancelRequest,
             lambda _, m: board.cancel_request(m.session, m.request_id),
         )
+        process.port.on(self.scope, wire.Answer, lambda _, answer: board.on_own_answer(answer))
         self.auth.on_regrant(self.scope, announcer.review)
 
     def handle(self, connection: Connection | Relayed, request: Request) -> bool:

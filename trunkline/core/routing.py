@@ -104,6 +104,8 @@ def _reach(
         raise _unknown(method, spelling, _why_not(view, server, None))
     device = view.catalogue.devices.get(server, {}).get(target or "")
     role = view.role_on(server, target, device.roles if device else ()) if target else None
+    if device is None and server in dict(view.outlook.grant.roles or ()):
+        role = None  # What its presence says of the caller's role is not known.
     allowed = role is not None and _allows(role, method, name)
     offer = device and view.catalogue.offers.get(device.listing)
     own = Shelf(server, offer, role, None) if offer and role and allowed else None

@@ -60,7 +60,7 @@ class Channel:
         try:
             if route:
                 _backend.send(self.socket, route, _NOBLOCK | 2)  # 2 is SNDMORE.
-            _backend.send(self.socket, data, _NOBLOCK, len(data) < 65536)
+            _backend.send(self.socket, data, _NOBLOCK)  # A copy: zero-copy needs a real thread.
         except zmq.ZMQError:
             return False
         finally:
