@@ -7,6 +7,7 @@ import struct
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -30,6 +31,7 @@ TICK = 0.5  # Silence is counted in ticks, which makes our own pauses harmless.
 PING_TICKS, STALL_TICKS, DEAD_TICKS = 10, 2, 20
 FIRST_RETRY, LONGEST_RETRY = 0.05, 2.0
 FIRST_YIELD, LONGEST_YIELD = 5.0, 60.0  # The waits after another client has taken our id.
+REFUSED_RETRY = 30.0
 STEADY = 10.0  # A connection that lasts this long starts the waits afresh.
 BATCH = 64 * 1024  # What a turn may write before calls start to wait.
 MAX_BACKLOG = 512 * 2**20
@@ -56,6 +58,7 @@ class Connection(ABC):
     def __init__(self, process: Process, scope: Scope) -> None:
         self.process, self.scope = process, scope
         self.prefix = process.settings.broker_topic_prefix
+        self.own_root = self.prefix + topics.CLUSTER.removeprefix(topics.PREFIX)
         self.up = False
         self.clear = False  # Whether a message would leave at once.
         self.client_id = ""
@@ -90,12 +93,14 @@ class Connection(ABC):
         self.scope.every(TICK, self._tick)
         self.scope.spawn(self._dial)
 
-    def send(self, topic: bytes, payload: bytes, properties: Packed, deadline: float = inf) -> None:
-        """Publish at QoS 0. Dropped if the link is down, or is not written by the deadline."""
-        if self.up and self.fits(topic, len(payload), properties):
-            if deadline < inf:
-                self._deadlines.append((deadline, len(self._outbox)))
-            self._engine.send(topic, payload, properties)
+    def send(self, topic: bytes, payload: bytes, properties: Packed, deadline: float = inf) -> bool:
+        """Publish at QoS 0, unless the deadline passes first. False if down, or it is too large."""
+        if not (self.up and self.fits(topic, len(payload), properties)):
+            return False
+        if deadline < inf:
+            self._deadlines.append((deadline, len(self._outbox)))
+        self._engine.send(topic, payload, properties)
+        return True
 
     def retain(self, topic: bytes, payload: bytes, properties: Packed = NO_PROPERTIES) -> None:
         if self.up and self.fits(topic, len(payload), properties):
@@ -145,6 +150,15 @@ class Connection(ABC):
         """End this connection, discarding what is unwritten, and make another."""
         if self.up:
             self._leg.stream.close(cause)
+
+    def refused(self, reason: int) -> None:
+        """The broker has refused a subscription that is needed. Say so, and start again later."""
+        self.problem = (
+            f"the broker refused a subscription under {self.prefix} (code {reason:#x}): "
+            "check its ACL, or set broker_topic_prefix if it has no $ topics"
+        )
+        log.error("subscription refused", cause=self.problem, client_id=self.client_id)
+        self.scope.later(REFUSED_RETRY, partial(self._leg.stream.close, "starting again"))
 
     def _dial(self) -> None:
         self.client_id, self._will = self.introduce()

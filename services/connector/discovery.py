@@ -7,7 +7,6 @@ from itertools import islice
 
 import structlog
 
-from trunkline.core import topics
 from trunkline.core.topics import Kind, Topic
 from trunkline.services.connector.connection import FAILURE, Connection
 from trunkline.services.connector.engine import sent_by
@@ -18,7 +17,6 @@ log = structlog.get_logger()
 TICK = 0.25
 MARKER_PATIENCE = 8  # Ticks without a retained message, after which the marker counts as lost.
 MARKER_LIFE = 3600
-REFUSED_RETRY = 30.0
 LOOKUP_WAIT = 0.2  # After SUBACK: MQTT has no way to say that nothing is retained.
 MAX_LOOKUPS = 2000  # At once.
 RECALLS_A_TICK = 200
@@ -48,9 +46,7 @@ class Discovery:
         self.problem = "subscribing to the devices' presence"
         self.retained = 0  # How many messages have come.
         self.settled = self.cut_short = False
-        self.marker = (
-            f"{link.prefix}{topics.CLUSTER.removeprefix(topics.PREFIX)}mark/{link.client_id}"
-        )
+        self.marker = f"{link.own_root}mark/{link.client_id}"
         self._marker_state = "untried"
         self._counted = self._quiet = 0
         self._lookups: set[Key] = set()
@@ -110,18 +106,10 @@ class Discovery:
             link.subscribe([f"{self.marker}/+"], self._on_marker_subscribed)
 
     def _on_subscribed(self, reason: int) -> None:
-        self.problem = ""
         if reason >= FAILURE:
-            self.problem = (
-                f"the broker refused a subscription under {self._link.prefix} (code {reason:#x}): "
-                "check its ACL, or set broker_topic_prefix if it has no $ topics"
-            )
-            log.error("devices cannot be discovered", cause=self.problem)
-            self._link.scope.later(REFUSED_RETRY, self._start_again)
-
-    def _start_again(self) -> None:
-        if not self._closed:
-            self._link.drop(self.problem)
+            self._link.refused(reason)
+        else:
+            self.problem = ""
 
     def _on_marker_subscribed(self, reason: int) -> None:
         if reason < FAILURE and self._marker_state == "untried":

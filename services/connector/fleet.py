@@ -80,7 +80,7 @@ class Fleet(Owner):
         lost = [record for record in records if record.cause]
         warnings += [f"{_name(r.key)} is unreachable. {r.cause}" for r in lost[:MAX_COMPLAINTS]]
         return {
-            "problem": discovery.problem if discovery else self.link.problem,
+            "problem": self.link.problem or (discovery and discovery.problem),
             "client_id": self.link.client_id,
             "devices": len(records),
             "unreachable": len(lost),

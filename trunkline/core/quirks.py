@@ -142,3 +142,44 @@ def identify(version: str, hello: Fields) -> Dialect:
     if named and declared <= {"tools", "resources"}:
         return STOCK_ESP32 if number == "0.0.1" else ESP32
     return DATED
+
+
+def client_takes_notices(version: str) -> bool:
+    """Whether a client may be sent notifications that it has not asked for.
+
+    Erlang's, the only one to offer this revision, crashes on any.
+    """
+    return version != "2025-03-26"
+
+
+def complete_roles(rbac: bytes) -> bytes:
+    """A hosted server's roles, spelt out: TypeScript's client ignores the server otherwise."""
+    declared = jsonrpc.decode(rbac or jsonrpc.NULL)
+    if not (isinstance(declared, dict) and isinstance(declared.get("roles"), list)):
+        return b""
+    roles = [_EMPTY_ROLE | role for role in declared["roles"] if isinstance(role, dict)]
+    for role in roles:
+        if role["allowed_methods"] == "all":
+            role["allowed_methods"] = _CLIENT_METHODS
+    return jsonrpc.encode(declared | {"roles": roles})
+
+
+_EMPTY_ROLE: dict[str, Any] = {
+    "description": "",
+    "allowed_methods": [],
+    "allowed_tools": [],
+    "allowed_resources": [],
+}
+_CLIENT_METHODS = (
+    "initialize",
+    "ping",
+    *revisions.LISTS,
+    *revisions.NAMED_BY,
+    "completion/complete",
+    "logging/setLevel",
+    *(f"tasks/{verb}" for verb in ("get", "result", "list", "cancel")),
+    *(
+        f"notifications/{what}"
+        for what in ("initialized", "cancelled", "progress", "roots/list_changed", "disconnected")
+    ),
+)
