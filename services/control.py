@@ -110,9 +110,9 @@ def _last_words(home: Home, name: str) -> str | None:
     """The error that a stopped process's log ends with, if it does."""
     with suppress(OSError, IndexError), (home.logs / f"{name}.log").open("rb") as file:
         file.seek(max(0, os.fstat(file.fileno()).st_size - 2**14))
-        line = file.read().decode(errors="replace").splitlines()[-1]
+        line = file.read(2**14).decode(errors="replace").splitlines()[-1]
         with suppress(ValueError, AttributeError):
             event = json.loads(line)
             return str(event.get("event")) if event.get("level") == "error" else None
-        return line.removeprefix("Error: ")[:500]
+        return None if "Warning: " in line else line.removeprefix("Error: ")[:500]
     return None

@@ -173,3 +173,16 @@ def test_a_terminal_gets_readable_lines_and_the_console_link(tmp_path):
     assert b'{"process"' not in shown
     assert operator(tree.home.key(OPERATOR_KEY), found[1].decode(), time.time())
     assert not any(found[1] in log.read_bytes() for log in tree.home.logs.iterdir())
+
+
+def test_a_full_disk_loses_log_lines_and_nothing_else(tmp_path):
+    tree = Tree(tmp_path, SMALL)
+    tree.home.create()
+    logs = [tree.home.logs / f"{name}.log" for name in ("supervisord", *tree.settings.processes)]
+    for log in tmp_path / "run.out", *logs:
+        log.symlink_to("/dev/full")
+    tree.logs = lambda name: ""  # That device never ends.
+    with tree:
+        tree.kill("http-0")
+        assert Mcp(tree.url).result("ping") == {}
+    assert tree.process.returncode == 0

@@ -2,8 +2,8 @@
 
 import getpass
 import os
+import pwd
 import shlex
-import shutil
 from pathlib import Path
 
 import click
@@ -54,15 +54,15 @@ def command(manager: str, path: Path | None, output: Path | None, user: str | No
 def _prepare(settings: Settings, user: str) -> None:
     """Make what a manager expects to find, and what a hardened unit could not make itself."""
     home = Home(settings)
-    if not home.logs.exists():
+    try:
+        owner = pwd.getpwnam(user)
+    except KeyError:
+        raise Failure(f"there is no user {user}; add it first", 2) from None
+    missing = [path for path in (home.state, home.logs, home.run) if not path.exists()]
+    if missing:
         home.create()
-        if os.geteuid() == 0:
-            try:
-                for directory in home.state, home.logs, home.run:
-                    shutil.chown(directory, user)
-            except LookupError:
-                home.logs.rmdir()
-                raise Failure(f"there is no user {user}; add it first", 2) from None
+    for directory in missing if os.geteuid() == 0 else ():
+        os.chown(directory, owner.pw_uid, owner.pw_gid)
     if settings.embeds_broker:
         mosquitto()
 

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Any
 
-from supervisor import events  # type: ignore[import-untyped]
+from supervisor import events, loggers  # type: ignore[import-untyped]
 from supervisor.medusa.asyncore_25 import ExitNow  # type: ignore[import-untyped]
 from supervisor.options import ServerOptions  # type: ignore[import-untyped]
 from supervisor.states import ProcessStates, SupervisorStates  # type: ignore[import-untyped]
@@ -73,6 +73,8 @@ class Supervisord(Supervisor):  # type: ignore[misc]
 
     def serve(self) -> None:
         """Run until a signal has stopped everything."""
+        # On a full disk supervisord would report each lost line to stderr, and die if that fails.
+        loggers.Handler.handleError = lambda _: None
         with suppress(ExitNow):
             self.main()
 
