@@ -12,7 +12,7 @@ from trunkline.core.gate import packets
 from trunkline.core.gate.packets import Frame, Reason, Refusal
 from trunkline.core.gate.relay import NeedsGuard
 from trunkline.net.mqtt.leg import Leg
-from trunkline.services.gate.outbox import HIGH_WATER, Outbox
+from trunkline.services.gate.outbox import HIGH_WATER, STALL, Outbox
 from trunkline.services.gate.visitor import Visitor
 
 if TYPE_CHECKING:
@@ -33,8 +33,10 @@ class Connection:
         "_gate",
         "_held",
         "_outbox",
+        "_paused_at",
         "_refilled",
         "_relay",
+        "_stall",
         "_unread",
         "_waiting",
         "closed",
@@ -49,6 +51,8 @@ class Connection:
         self._waiting = False  # For the rules, or for credit: the client is not read meanwhile.
         self._held = self._unread = 0
         self._refilled = -inf
+        self._paused_at = 0.0
+        self._stall: tuple[float, float] | None = None  # A long pause, and when it is caught up.
         self._cancel_expiry: Callable[[], object] | None = None
 
     def start(self) -> None:
@@ -93,6 +97,9 @@ class Connection:
         to_broker: list[bytes] = []
         to_client: list[bytes] = []
         need = None
+        since = self._gate.pulse.beat()
+        if since or self._stall:
+            frames = self._unexpired(frames, since, to_client)
         try:
             for index, frame in enumerate(frames):  # noqa: B007
                 relay.from_client(frame, to_broker, to_client)
@@ -107,12 +114,12 @@ class Connection:
             self._answer(to_client)
         if need:
             self._waiting = True
-            client.stream.pause()
+            self._pause()
             self.visitor.authorize(need, partial(self._gate.scope.run, self._authorized))
         elif relay.credit < 0:
             self._refill()
         elif self._broker.stream.backlog > HIGH_WATER:
-            client.stream.pause()
+            self._pause()
         self._account()
 
     def _from_broker(self) -> None:
@@ -130,6 +137,21 @@ class Connection:
         if to_broker:
             broker.write(b"".join(to_broker))
         self._account()
+
+    def _unexpired(self, frames: list[Frame], since: float, answers: list[bytes]) -> list[Frame]:
+        """Drop what may have expired in the client's socket while it was not read."""
+        now = time.monotonic()
+        if self._stall and now > self._stall[1]:
+            self._stall = None
+        waited = now - min(since or now, self._stall[0] if self._stall else now)
+        kept = []
+        for frame in frames:
+            if self._relay.version == 5 and packets.has_expired(frame[0], waited):
+                self._gate.expired += 1
+                answers.append(self._relay.decline(frame))
+            else:
+                kept.append(frame)
+        return kept
 
     def _answer(self, answers: list[bytes]) -> None:
         self._outbox.put([answer for answer in answers if answer])
@@ -159,8 +181,12 @@ class Connection:
         self._refilled = now
         if relay.credit < 0:
             self._waiting = True
-            self._client.stream.pause()
+            self._pause()
             self._gate.scope.later(0.01 - relay.credit / RATE, self._stop_waiting)
+
+    def _pause(self) -> None:
+        self._paused_at = self._paused_at or time.monotonic()
+        self._client.stream.pause()
 
     def _stop_waiting(self) -> None:
         self._waiting = False
@@ -168,6 +194,9 @@ class Connection:
 
     def _resume(self) -> None:
         if not self._waiting and not self.closed and self._broker.stream.backlog <= HIGH_WATER:
+            paused_at, self._paused_at, now = self._paused_at, 0.0, time.monotonic()
+            if paused_at and now - paused_at > STALL:
+                self._stall = paused_at, now + STALL
             self._client.stream.resume()
             self._attempt(self._from_client)
 

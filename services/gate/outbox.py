@@ -108,15 +108,10 @@ class Outbox:
             self._broker.stream.pause()
 
     def _expire(self, data: bytes, waited: float) -> bool:
-        if self._on_expired and data[0] & 0xF0 == packets.PUBLISH:
-            with suppress(Refusal):
-                body = packets.read_varint(data, 1)[1]
-                message = packets.read_publish(data, body, packets.read_topic(data, body))
-                properties = packets.read_properties(message.properties)
-                expiry = packets.number_property(properties, packets.MESSAGE_EXPIRY)
-                if expiry is not None and waited > expiry:
-                    self._on_expired((data, body))
-                    return True
+        with suppress(Refusal):
+            if self._on_expired and packets.has_expired(data, waited):
+                self._on_expired((data, packets.read_varint(data, 1)[1]))
+                return True
         return False
 
     def _send_barrier(self) -> None:

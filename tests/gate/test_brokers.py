@@ -1,5 +1,7 @@
 """The gate before a user's own broker: credentials, transports, fail-over and prefixes."""
 
+import pytest
+
 from tests.gate.certificates import Authority
 from tests.gate.peers import (
     BAD_ID,
@@ -100,6 +102,7 @@ require_certificate true"""
             eventually(lambda: status(tree)["accepting"])
 
 
+@pytest.mark.interop  # Needs a Mosquitto with WebSockets: Debian's, not conda-forge's.
 def test_a_websocket_broker_sees_the_gateways_certificate_only_for_verified_users(tmp_path):
     authority, port = Authority(tmp_path), free_port()
     own, theirs = authority.issue("gateway"), authority.issue("broker")

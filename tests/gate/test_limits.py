@@ -99,14 +99,18 @@ def test_a_call_that_expires_while_its_device_is_not_reading_is_dropped(peers, t
 
 def test_a_call_that_expires_while_the_gate_is_frozen_is_dropped(peers, tree):
     device, direct = peers.device("d1", "lab/arm"), peers("x", port=str(tree.home.socket("broker")))
+    client = peers.enter_context(Wire(tree.mqtt_port, "c1", "client"))
     tree.kill("gate", signal.SIGSTOP)
     try:
-        direct.publish(RPC, call(1), MessageExpiryInterval=1)
-        direct.publish(RPC, call(2), MessageExpiryInterval=600)
+        for number, expiry in (1, 1), (2, 600):  # Into the sockets on both of its sides.
+            direct.publish(RPC, call(number), MessageExpiryInterval=expiry)
+            payload = json.dumps(call(number + 2)).encode()
+            client.send(mqtt5.PublishPacket(RPC, payload, message_expiry_interval=expiry))
         time.sleep(2.1)
     finally:
         tree.kill("gate", signal.SIGCONT)
-    assert [json.loads(message.payload)["id"] for message in device.received()] == [2]
+    assert [device.next_json()["id"] for _ in range(2)] == [2, 4]
+    assert device.received() == []
 
 
 def test_a_flooding_device_is_slowed_and_others_go_on(peers, tree):

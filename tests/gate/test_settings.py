@@ -1,6 +1,5 @@
 """The gate's settings, and the password file."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -66,6 +65,8 @@ def test_a_bad_line_is_named_and_not_quoted(tmp_path):
 
 def test_mosquittos_own_file_loads(tmp_path):
     path = tmp_path / "users"
-    path.write_text("bob:secret\n")
-    subprocess.run(["mosquitto_passwd", "-U", path], check=True, capture_output=True)
+    path.write_text(  # As mosquitto_passwd 2.0.11 wrote it.
+        "bob:$7$101$Y4smKGwRB8SnDDH7$0ahrEbJcDdgjlJ9cAo89lzzzgIhjEn2a"
+        "zVUJyw5glxV7SpiNcyoORxdTrY/Qnn+ohBEIdNvipC3AsHDpKjBbgg=="
+    )
     assert load_users(path)["bob"].accepts(b"secret")

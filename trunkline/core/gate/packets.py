@@ -268,6 +268,16 @@ def read_publish(data: bytes, body: int, topic: bytes) -> Publish:
     return Publish(topic, data[end:], data[start:end], data[0], data[after_topic:after_id])
 
 
+def has_expired(data: bytes, waited: float) -> bool:
+    """Whether an MQTT 5 packet is a PUBLISH whose message expiry is less than it has waited."""
+    if data[0] & 0xF0 != PUBLISH:
+        return False
+    body = read_varint(data, 1)[1]
+    properties = read_properties(read_publish(data, body, read_topic(data, body)).properties)
+    expiry = number_property(properties, MESSAGE_EXPIRY)
+    return expiry is not None and waited > expiry
+
+
 def decline(data: bytes, body: int, reason: Reason | None) -> bytes:
     """What acknowledges a PUBLISH that goes no further. MQTT 3.1.1 takes no reason."""
     if not data[0] & QOS:
