@@ -63,7 +63,7 @@ def console_link(settings: Settings) -> str:
 def _explain(row: dict[str, Any]) -> None:
     lines = [row["problem"]] if row["problem"] else []
     if lines:
-        lines += [f"| {line}" for line in row.get("stderr") or ()]
+        lines += [f"| {line}" for line in dict.fromkeys(row.get("stderr") or ())]
     lines += row.get("warnings") or ()
     if lines:
         click.secho(f"\n{printable(row['name'])}:", bold=True)

@@ -46,9 +46,14 @@ def render(event: dict[str, Any], readable: bool) -> str:
         click.style(level.ljust(7), fg=_COLORS.get(level)),
         click.style(printable(rest.pop("process")).ljust(10), bold=True),
         printable(rest.pop("event")),
-        *(click.style(f"{printable(key)}=", fg="cyan") + printable(v) for key, v in rest.items()),
+        *(click.style(f"{printable(key)}=", fg="cyan") + _value(v) for key, v in rest.items()),
     ]
     return "\n    ".join([" ".join(words), *map(printable, trace.splitlines())])
+
+
+def _value(value: object) -> str:
+    text = printable(value)
+    return f'"{text}"' if " " in text else text
 
 
 def _timestamp(moment: datetime) -> str:
