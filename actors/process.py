@@ -128,6 +128,7 @@ class Process:
             "pid": os.getpid(),
             "uptime": round(self.uptime, 1),
             "problem": "; ".join(problems) or None,
+            "address": self.port.address or None,
             "actors": actors,
         } | facts
 

@@ -18,6 +18,7 @@ from trunkline.core.entries import Device, Entry, Listing, Node
 from trunkline.mesh.link import Link
 from trunkline.services.broker.watch import BrokerWatch
 
+SETTLE_TIME = 2.5
 MAX_LINGERING = 200_000
 MAX_LINGERING_BYTES = 64 * 2**20
 
@@ -37,24 +38,28 @@ class Gatherer(Actor):
         self._feed = self.process.feed
         self._node = self.process.settings.node_name
         self._links: dict[str, Link] = {}  # By process name or, for a node, by address.
-        self._imports: dict[str, list[str]] = {}  # The sources of each other node, by address.
+        self._imports: dict[str, list[str]] = {}  # The sources of each other node, by name.
         self._lingering: dict[tuple[str, str], tuple[float, int]] = {}  # Since when, and size.
         self._lingering_bytes = 0
+        self._settled = not self.process.settings.cluster_secret
+        self.scope.later(SETTLE_TIME, self._settle)
         self.scope.every(1.0, self._expire)
         self.reload()
 
     def reload(self) -> None:
         names = [n for n in self.process.settings.processes if n not in ("registry", "broker")]
         self._local = {f"{self._node}/{name}" for name in names}
-        self._feed.exported = {
-            f"{self._node}/{name}" for name in names if name.startswith(("http-", "upstream-"))
+        self._feed.exported = {  # Each node has the devices from its own connector.
+            f"{self._node}/{name}": {"member"} if name == "connector" else None
+            for name in names
+            if name.startswith(("http-", "upstream-", "connector"))
         }
         connector = self._feed.tables.get(f"{self._node}/connector", {})
         self._nodes = {e.address: e.name for e in connector.values() if isinstance(e, Node)}
         wanted = {*names, *self._nodes}
         for peer in self._links.keys() - wanted:
             self._links.pop(peer).close()
-            self._imports.pop(peer, None)
+        self._imports = {n: self._imports[n] for n in self._imports.keys() & self._nodes.values()}
         for peer in wanted - self._links.keys():
             self._links[peer] = self.process.link(
                 self.scope, peer, partial(self._on_message, peer), partial(self._on_state, peer)
@@ -66,8 +71,16 @@ class Gatherer(Actor):
         return {"nodes": sorted([self._node, *nodes])} if self._nodes else {}
 
     def _name_sources(self) -> None:
-        imported = [source for sources in self._imports.values() for source in sources]
-        self._feed.keep_only([self.process.source, *self._local, *imported])
+        """After a restart, not before the other nodes are known, or readers would drop them."""
+        heard = f"{self._node}/connector" in self._feed.tables
+        self._settled |= heard and len(self._imports) == len(self._nodes)
+        if self._settled:
+            imported = [source for sources in self._imports.values() for source in sources]
+            self._feed.keep_only([self.process.source, *self._local, *imported])
+
+    def _settle(self) -> None:
+        self._settled = True
+        self._name_sources()
 
     def _on_state(self, peer: str, up: bool) -> None:
         if up:
@@ -75,7 +88,7 @@ class Gatherer(Actor):
 
     def _on_message(self, peer: str, message: wire.Message) -> None:
         if isinstance(message, wire.Sources) and peer in self._nodes:
-            self._imports[peer] = message.names
+            self._imports[self._nodes[peer]] = message.names
             self._name_sources()
         elif isinstance(message, wire.Update):
             self._apply(message)
@@ -97,7 +110,7 @@ class Gatherer(Actor):
                     self._feed.change(source, key, entry)
                 elif key in table and (source, key) not in self._lingering:
                     self._retire(source, key, table[key])
-        if nodes_changed:
+        if nodes_changed or (table is None and source in self._local):
             self.reload()
 
     def _retire(self, source: str, key: str, entry: Entry) -> None:

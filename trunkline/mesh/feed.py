@@ -14,7 +14,8 @@ class Feed:
 
     def __init__(self, port: Port) -> None:
         self.tables: dict[str, dict[str, Entry]] = {}
-        self.exported: set[str] = set()  # The sources that other nodes may follow.
+        # The sources that other nodes may follow, each with the keys that they get; None for all.
+        self.exported: dict[str, set[str] | None] = {}
         self._scope = port.scope
         self._followers: dict[Peer, bool] = {}
         self._pending: dict[str, Changes] = {}
@@ -46,7 +47,7 @@ class Feed:
     def start(self, source: str, entries: dict[str, Entry]) -> None:
         """Add a source whole, in one step, so that followers never see it half filled."""
         self.tables[source] = entries
-        self._tell(source, wire.Update(source, True, dict(entries)))
+        self._tell(wire.Update(source, True, dict(entries)))
 
     def keep_only(self, sources: Iterable[str]) -> None:
         """Say which sources exist, even those not yet heard from."""
@@ -64,8 +65,7 @@ class Feed:
         self._flush()
         self._followers[peer] = follow.exports_only
         for source, table in self.tables.items():
-            if not follow.exports_only or source in self.exported:
-                peer.send(wire.Update(source, True, dict(table)))
+            self._send(peer, follow.exports_only, wire.Update(source, True, dict(table)))
         self._tell_names(peer, follow.exports_only)
 
     def _tell_names(self, peer: Peer, exports_only: bool) -> None:
@@ -75,9 +75,15 @@ class Feed:
     def _flush(self) -> None:
         pending, self._pending = self._pending, {}
         for source, changes in pending.items():
-            self._tell(source, wire.Update(source, False, changes))
+            self._tell(wire.Update(source, False, changes))
 
-    def _tell(self, source: str, update: wire.Update) -> None:
+    def _tell(self, update: wire.Update) -> None:
         for peer, exports_only in self._followers.items():
-            if not exports_only or source in self.exported:
-                peer.send(update)
+            self._send(peer, exports_only, update)
+
+    def _send(self, peer: Peer, exports_only: bool, update: wire.Update) -> None:
+        keys = self.exported.get(update.source, set()) if exports_only else None
+        if keys is None:
+            peer.send(update)
+        elif entries := {key: update.entries[key] for key in keys if key in update.entries}:
+            peer.send(wire.Update(update.source, update.reset, entries))
