@@ -139,7 +139,7 @@ class Owner(Actor, ABC):
                 edge.send(wire.Reply(call.id, wire.Status.ERROR, error))
                 return
             self._watch(Local(partial(self._on_subscribed, edge, name, place)), call, place)
-            client.subscriptions[place] = call
+            client.subscriptions[place] = replace(call, context=b"")  # It goes to disk.
             return
         if call.method == "logging/setLevel":
             client.log_level = self.desk.log_levels[name] = call.name

@@ -95,11 +95,7 @@ class Instance(Session):
 
     def trouble(self) -> str:
         """What is wrong with an instance that is running."""
-        if self._silent_since and self._silent_since[1] == self.heard:
-            seconds = self.desk.clock() - self._silent_since[0]
-            if seconds > HUNG_AFTER:
-                return f"A call timed out, and it has not answered a ping for {seconds:.0f} s."
-        return ""
+        return self._silence()
 
     def greet(self) -> None:
         slot = self.slot
@@ -135,6 +131,13 @@ class Instance(Session):
             self.request(method, {}, self._on_pong, self.slot.pool.upstream.start_timeout)
 
     def _on_pong(self, reply: wire.Reply | wire.Failed) -> None:
-        hung, self._silent_since = self.trouble(), None
+        hung, self._silent_since = self._silence(), None
         if hung and isinstance(reply, wire.Failed):
             self.end("It stopped answering.")
+
+    def _silence(self) -> str:
+        if self._silent_since and self._silent_since[1] == self.heard:
+            seconds = self.desk.clock() - self._silent_since[0]
+            if seconds > HUNG_AFTER:
+                return f"A call timed out, and it has not answered a ping for {seconds:.0f} s."
+        return ""

@@ -1,6 +1,5 @@
 """The actor of an upstream's worker: routes calls to pools, and publishes what they list."""
 
-import hmac
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -44,7 +43,6 @@ class Keeper(Owner):
         self._named: dict[str, Pool] = {}
         self._misnamed: list[str] = []
         self._memory_file = process.home.run / f"{process.name}.listings"
-        self._stamp = hmac.digest(process.home.key("listings"), repr(upstream).encode(), "sha256")
         self._remembered: Memory = {}
         self._recall()
         self._publish()
@@ -181,9 +179,7 @@ class Keeper(Owner):
     def _recall(self) -> None:
         """Start from the last listings, so that tools do not vanish while a worker restarts."""
         with suppress(OSError, msgspec.DecodeError):
-            data = self._memory_file.read_bytes()
-            stamp, memory = msgspec.msgpack.decode(data, type=tuple[bytes, Memory])
-            self._remembered = memory if stamp == self._stamp else {}
+            self._remembered = msgspec.msgpack.decode(self._memory_file.read_bytes(), type=Memory)
         for pool in self._pools:
             if pool.label in self._remembered:
                 pool.listing = self._remembered[pool.label]
@@ -193,7 +189,7 @@ class Keeper(Owner):
         memory = {pool.label: pool.listing for pool in self._pools if pool.listing}
         if memory != self._remembered:
             self._remembered = memory
-            self.store(self._memory_file, (self._stamp, memory))
+            self.store(self._memory_file, memory)
 
 
 def _hello(pool: Pool, key: str) -> Fields:

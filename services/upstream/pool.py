@@ -57,14 +57,18 @@ class Pool:
         return instance
 
     def tend(self) -> None:
-        """Stop what is idle, and keep one warm."""
+        """Stop what is idle, keep one warm, and stop listing a server that stays down."""
         if self._stopped:
             return
         policy = self.recipe.policy
         for seat, idle in self._idle_times().items():
             if idle > policy.idle_timeout and seat != self.common:
                 self.vacate(seat, "was stopped, as it was idle.")
-        if self.common not in self.slots and len(self.slots) < policy.max_instances:
+        if slot := self.slots.get(self.common):
+            if self.listing and self.desk.clock() - slot.down_since > self.settings.type_linger:
+                slot.listing, slot.digest = None, ""
+                self.on_listed(slot)
+        elif len(self.slots) < policy.max_instances:
             slot = self.slots[self.common] = Slot(self, self.common)
             slot.want(LONGEST_BACKOFF)
 

@@ -37,6 +37,7 @@ class Slot:
         self.problem = ""
         self.listing: Listing | None = None
         self.digest, self.listed_at = "", 0.0
+        self.down_since = inf  # Since when it has been unable to start.
         self._failures = 0
         self._renew()
 
@@ -71,7 +72,7 @@ class Slot:
         self.instance.stop()
 
     def on_ready(self) -> None:
-        self._ready_at = self.pool.desk.clock()
+        self._ready_at, self.down_since = self.pool.desk.clock(), inf
         if self.seat.capabilities == b"{}":
             self.pool.era = "modern" if self.instance.version == MODERN else "legacy"
         if self.pool.recipe.remote:
@@ -95,6 +96,7 @@ class Slot:
             if reason != self.problem:
                 log.warning(what, server=pool.label, cause=cause)
             self.problem = reason
+            self.down_since = inf if was_ready else min(self.down_since, now)
         self._renew()
         for job in unsent:
             if was_ready or try_otherwise:

@@ -53,12 +53,12 @@ class Policy(NamedTuple):
 
 
 def gives_way(idle: Mapping[Seat, float], newcomer: Seat) -> Seat | None:
-    """The instance to stop for a newcomer, given how long each has been idle."""
+    """The instance to stop for a newcomer, given how long each has been idle. Not a shared one."""
     held = Counter(seat.identity for seat in idle)
 
     def patience(seat: Seat) -> float:
         richer = held[seat.identity] > held[newcomer.identity] + 1
         return OWN_IDLE if richer or seat.identity == newcomer.identity else OTHERS_IDLE
 
-    ripe = [seat for seat in idle if idle[seat] >= patience(seat)]
+    ripe = [seat for seat in idle if seat.identity is not None and idle[seat] >= patience(seat)]
     return max(ripe, key=idle.__getitem__, default=None)

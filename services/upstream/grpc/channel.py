@@ -38,6 +38,7 @@ _ERRORS = {
     _Code.FAILED_PRECONDITION: jsonrpc.INTERNAL_ERROR,
 }
 _PRINTABLE = "".join(map(chr, range(0x21, 0x7F)))
+_SILENCE = _Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED
 _REFUSALS = _Code.UNAUTHENTICATED, _Code.PERMISSION_DENIED
 
 
@@ -111,7 +112,8 @@ class GrpcInstance(Instance):
             request = rpc.request()
             return self._stubs[rpc].future(request, timeout, self._headers).result()
         except grpc.RpcError as error:
-            if error.code() != _Code.UNIMPLEMENTED:
+            code = error.code()
+            if code in _SILENCE or (rpc.items == "tools" and code != _Code.UNIMPLEMENTED):
                 self.end(_explain(error))
             return None
 

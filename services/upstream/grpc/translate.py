@@ -149,7 +149,7 @@ _BLOCKS = {
 def _plain(message: Any) -> Any:
     name = message.DESCRIPTOR.name
     if name == "Struct":
-        return json_format.MessageToDict(message)
+        return {key: _json(value) for key, value in message.fields.items()}
     if name == "Duration":
         return message.ToMilliseconds()
     fields = {}
@@ -162,6 +162,22 @@ def _plain(message: Any) -> Any:
             converted = _value(about, value)
         fields[_NAMES.get(about.name, about.json_name)] = converted
     return _SHAPES[name](fields) if name in _SHAPES else fields
+
+
+def _json(value: Any) -> Any:
+    """A Struct's value. It has no integers, so a whole number is taken to be one."""
+    match kind := value.WhichOneof("kind"):
+        case "struct_value":
+            return _plain(value.struct_value)
+        case "list_value":
+            return [_json(item) for item in value.list_value.values]
+        case "number_value" if (
+            value.number_value.is_integer() and abs(value.number_value) <= _EXACT
+        ):
+            return int(value.number_value)
+        case None | "null_value":
+            return None
+    return getattr(value, kind)
 
 
 def _value(about: FieldDescriptor, value: Any) -> Any:

@@ -17,7 +17,8 @@ from trunkline.services.upstream.instance import Instance
 from trunkline.services.upstream.slot import Slot
 
 MAX_CONNECTIONS = 512  # Of one instance. Past it, calls wait.
-MAX_ERRANDS = 256  # Cancellations and answers have this many more, and as many may wait.
+SPARE_CONNECTIONS = 64  # For the cancellations and answers that those calls may be waiting for.
+MAX_ERRANDS = 4096
 LINGER = 1.0  # How long a stream may stay open after its reply.
 
 # With these a server turns a request away unread. After any other, it may have run.
@@ -148,7 +149,7 @@ class HttpInstance(Instance):
         connections = self.connections
         while self._errands and connections.has_idle():
             connections.idle.pop().send(self._errands.popleft())
-        room = MAX_CONNECTIONS + MAX_ERRANDS - len(connections.open) + len(connections.idle)
+        room = MAX_CONNECTIONS + SPARE_CONNECTIONS - len(connections.open) + len(connections.idle)
         connections.grow(min(room, len(self._errands)))
 
     def _on_unreachable(self, cause: str) -> None:

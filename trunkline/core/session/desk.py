@@ -97,6 +97,13 @@ class Desk:
         if question := self.questions.pop(answer.handle, None):
             question.settle(answer.is_error, answer.body)
 
+    def withdraw(self, job: Job) -> None:
+        """Nobody will answer the questions of a call that has been given up."""
+        for handle in [h for h, question in self.questions.items() if question.job is job]:
+            self.answer(
+                wire.Answer(handle, True, b'{"code":-32603,"message":"The call has ended."}')
+            )
+
     def expire(self) -> None:
         """Fail what is past its deadline."""
         now = self.clock()

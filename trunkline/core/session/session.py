@@ -169,6 +169,8 @@ class Session(ABC):
         if not message.method:
             wire_id = bytes(message.id)
             self._on_response(cause if cause and wire_id == jsonrpc.NULL else wire_id, message)
+        elif message.jsonrpc != "2.0":  # A log line in JSON may well have a "method".
+            raise jsonrpc.RpcError(jsonrpc.INVALID_REQUEST, 'Invalid message: it needs "jsonrpc"')
         elif message.id:
             asking.on_request(self, message, cause)
         else:
@@ -261,6 +263,7 @@ class Session(ABC):
         """Fail a job that the server may still be working on."""
         wire_id = job.wire_id
         self.fail(job, reason)
+        self.desk.withdraw(job)
         if wire_id and self.ready:
             if job.call.request_id:
                 self.ghosts[wire_id] = self.desk.clock() + GHOST_TIME, job.call.caller
