@@ -1,0 +1,1 @@
+"""Trunkline and other gateways, measured side by side. Needs Linux, for /proc and epoll."""

@@ -1,0 +1,1 @@
+"""Clients that keep one request in flight each, and verify every reply."""
