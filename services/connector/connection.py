@@ -29,7 +29,7 @@ log = structlog.get_logger()
 KEEPALIVE = 15
 TICK = 0.5  # Silence is counted in ticks, which makes our own pauses harmless.
 PING_TICKS, STALL_TICKS, DEAD_TICKS = 10, 2, 20
-FIRST_RETRY, LONGEST_RETRY = 0.05, 2.0
+FIRST_RETRY, UNSTEADY_RETRY, LONGEST_RETRY = 0.05, 0.2, 2.0
 FIRST_YIELD, LONGEST_YIELD = 5.0, 60.0  # The waits after another client has taken our id.
 REFUSED_RETRY = 30.0
 STEADY = 10.0  # A connection that lasts this long starts the waits afresh.
@@ -293,9 +293,10 @@ class Connection(ABC):
         leg.on_end = lambda _: None
         leg.stream.close()
         self._outbox, self._deadlines, self._awaited = [], [], {}
-        if time.monotonic() - self._since > STEADY:
-            self._retry = 0.0
-            self._yield *= bool(self._cause)
+        steady = time.monotonic() - self._since > STEADY
+        self._retry = 0.0 if steady else min(self._retry, UNSTEADY_RETRY)
+        if steady and not self._cause:
+            self._yield = 0.0
         self._fail(cause, self._yield if self._cause else 0.0)
         self.on_down()
 

@@ -102,8 +102,8 @@ class Schema:
 class _Shape:
     """The names that a schema declares at one place in the arguments.
 
-    Some firmware reads keys in any letter case, and would take `Percent`, which no schema checked,
-    for `percent`.
+    Some firmware reads keys in any letter case, and ends them at a NUL. It would take `Percent`,
+    which no schema checked, for `percent`.
     """
 
     def __init__(self, root: dict[str, Any], schemas: list[Any]) -> None:
@@ -131,7 +131,7 @@ class _Shape:
             return
         for key, item in value.items():
             known = key in self._declared
-            if not known and (meant := self._folded.get(key.casefold())):
+            if not known and (meant := self._folded.get(key.partition("\0")[0].casefold())):
                 raise Invalid(f"write {meant!r}, not {key!r}")
             if type(item) in (dict, list):
                 self._at(key if known else None).check_spelling(item)
