@@ -63,6 +63,14 @@ def test_a_lost_link_fails_the_call_and_the_device_comes_back(url, client):
         assert len(device.calls) == 2
 
 
+def test_a_device_can_be_stopped_as_its_link_goes(url, client):
+    with Device("brief-1", lamp("test/brief"), url) as device:
+        client.discover("test/brief")
+        device.drop()
+        device.drop()
+    eventually(lambda: ("brief-1", "test/brief") not in client.servers)
+
+
 def test_changes_are_announced(url, client):
     tools = ToolType("test/growing")
     with Device("grow-1", tools, url), Device("notes-1", notes, url):

@@ -1,5 +1,6 @@
 """What a device and a client have in common: an MQTT 5 connection with a will."""
 
+import contextlib
 import socket
 import ssl
 import threading
@@ -100,16 +101,15 @@ class Peer:
 
     def stop(self) -> None:
         """Say goodbye and disconnect."""
-        sent = self._publish(*self._will) if self._mqtt.is_connected() else None
-        if sent and sent.rc == mqtt.MQTT_ERR_SUCCESS:
-            sent.wait_for_publish(STOP_SECONDS)
+        if self._mqtt.is_connected():
+            with contextlib.suppress(RuntimeError):  # The link has just gone, so the will says it.
+                self._publish(*self._will).wait_for_publish(STOP_SECONDS)
         self._close()
 
     def drop(self) -> None:
         """Cut the link, as a network fault would. The will goes out, and a reconnect follows."""
-        link: Any = self._mqtt.socket()
-        with socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
-            same.shutdown(socket.SHUT_RDWR)
+        with contextlib.suppress(OSError), self._socket() as link:  # It may be down already.
+            link.shutdown(socket.SHUT_RDWR)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -119,6 +119,13 @@ class Peer:
 
     def _connect(self) -> None:
         self._mqtt.connect(self._host, self._port, clean_start=True, properties=self._on_connecting)
+
+    def _socket(self) -> socket.socket:
+        """A copy of the TCP socket, whatever paho has wrapped it in."""
+        wrapped = self._mqtt.socket()
+        return socket.fromfd(
+            wrapped.fileno() if wrapped else -1, socket.AF_INET, socket.SOCK_STREAM
+        )
 
     def _close(self) -> None:
         self._mqtt.disconnect()
@@ -140,9 +147,8 @@ class Peer:
         if reason.is_failure:
             self._refuse(str(reason))
             return
-        link: Any = self._mqtt.socket()
-        with socket.fromfd(link.fileno(), socket.AF_INET, socket.SOCK_STREAM) as same:
-            same.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with self._socket() as link:
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.connack = user_properties(properties)
         filters = self._on_connected()
         if filters:
