@@ -76,6 +76,8 @@ class Uplink(Actor):
             try:
                 self._keep(self._dialer.connect(_own_connect(), as_gateway=True))
             except ConnectionError as error:
+                if self.scope.closed:  # We closed it ourselves.
+                    return
                 problem = f"cannot use the broker: {error}"
                 if problem != self._problem and (self.up or self._external):
                     log.warning("cannot use the broker", cause=str(error))
