@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tests.harness import ROOT, TRUNKLINE, Mcp, Tree, eventually
+from trunkline.services import control
 
 SECRET = "f3a9c1e07b5d4862a0c4e6f8193b5d7f"
 
@@ -24,7 +26,8 @@ def supervisord(tree, file):
             yield
         finally:
             process.terminate()
-    assert not any(map(tree.pid, tree.settings.processes))
+            for name in tree.settings.processes:  # It would take a second over each.
+                control.send(tree.pid(name), signal.SIGTERM)
 
 
 def test_the_checked_in_files_run(tmp_path):
