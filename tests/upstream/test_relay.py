@@ -131,6 +131,14 @@ def test_two_sessions_that_are_asked_at_once_each_get_their_own_question(tree, s
     assert list(ThreadPoolExecutor().map(converse, "abc")) == [(tag, tag) for tag in "abc"]
 
 
+def test_a_cancelled_calls_question_is_refused_so_that_the_server_stops_waiting(tree):
+    caller = Caller(tree, "stdioold", capabilities=ASKABLE)
+    assert caller.start("ask", method="roots/list").next()["method"] == "roots/list"
+    notice = {"method": "notifications/cancelled", "params": {"requestId": caller.id}}
+    caller.http("POST", {"jsonrpc": "2.0"} | notice)
+    eventually(lambda: any(m.get("id") == "q1" and "error" in m for m in caller.ask("seen")))
+
+
 def test_a_caller_that_cannot_be_asked_gets_a_prompt_end(tree, server):
     result = Caller(tree, server).call("ask", {"method": "elicitation/create", "params": {}})
     assert "elicitation/create" in result["content"][0]["text"]

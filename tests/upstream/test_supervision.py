@@ -29,10 +29,10 @@ KEY = "k3y-0f-the-serv3r"
 def tree(tmp_path_factory):
     config = (
         NO_MQTT
-        + "type_linger = 3s\n"
+        + "type_linger = 1s\n"
         + raw("old", "legacy", env={"API_KEY": KEY}, cwd="inner")
         + raw("new", "modern")
-        + raw("brief", "legacy", "--probe=die", call_timeout="500ms", start_timeout="6s")
+        + raw("brief", "legacy", "--probe=die", call_timeout="500ms", start_timeout="5s")
         + raw("deaf", "legacy", "--probe=ignore", "--stubborn")
         + raw("needy", "legacy", "--needs=needed")
         + raw("slow", "legacy", "--awaits=go")
