@@ -29,7 +29,7 @@ class Adapter:
     def needed(self) -> bool:
         return bool(self._initialize or self._dialect)
 
-    def second_offer(self, response: jsonrpc.Message) -> bytes | None:
+    def second_offer(self, response: jsonrpc.Message, undeclared: bool) -> bytes | None:
         """Take in a response. If it refuses the client's version, an initialize to try instead."""
         request = self._initialize
         if request is None or bytes(response.id) != bytes(request.fields["id"]):
@@ -44,6 +44,8 @@ class Adapter:
         dialect = quirks.identify(field(hello, "protocolVersion", str) or "", hello)
         if isinstance(dialect, quirks.Esp32):
             self._dialect = dialect
+        elif undeclared and dialect is not quirks.FULL:
+            self._dialect = quirks.BASIC
         return None
 
     def adapt_request(self, request: Checked, catalogued: dict[str, Fields]) -> None:

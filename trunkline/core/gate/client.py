@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from trunkline.core import jsonrpc, topics, vouch
 from trunkline.core.gate import acl, messages, packets
-from trunkline.core.gate.guard import Diverted, Guard, read_topic, signature
+from trunkline.core.gate.guard import UNDECLARED, Diverted, Guard, read_topic, signature
 from trunkline.core.gate.messages import Checked, Denied, Presence
 from trunkline.core.gate.packets import Properties, Publish
 from trunkline.core.gate.site import Caller, Event, Site
@@ -219,7 +219,7 @@ class ClientGuard(Guard):
             self._end_call(call, "error" if result is None else "tool_error" if failed else "ok")
         changed = False
         if adapter := self._sessions.get((topic.sid, topic.name)):
-            if offer := adapter.second_offer(response):
+            if offer := adapter.second_offer(response, UNDECLARED in message.properties):
                 raise Diverted(self._notice(topic._replace(kind=Kind.CONTROL), offer))
             changed = result is not None and adapter.adapt_result(result)
             if not adapter.needed:

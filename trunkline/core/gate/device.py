@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from trunkline.core import topics
 from trunkline.core.gate import acl, packets
-from trunkline.core.gate.guard import Guard, read_topic
+from trunkline.core.gate.guard import UNDECLARED, Guard, read_topic
 from trunkline.core.gate.messages import Denied, Presence
 from trunkline.core.gate.packets import Properties, Publish, Reason, Refusal
 from trunkline.core.gate.site import Caller, Site
@@ -102,6 +102,8 @@ class DeviceGuard(Guard):
 
     def _check(self, message: Publish, topic: Topic) -> None:
         if topic.kind is not Kind.SERVER_PRESENCE:
+            if not self.declared:
+                message.properties += UNDECLARED
             return
         others = tuple(name for name in self._announced if name != topic.name)
         if len(others) >= MAX_NAMES:

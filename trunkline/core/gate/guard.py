@@ -12,6 +12,9 @@ from trunkline.core.grant import Grant
 from trunkline.core.topics import Topic
 
 MAX_ROUTES = 256  # Verdicts remembered for one connection, in each direction.
+# On the replies of a device whose CONNECT had no component type, for its client's guard, which may
+# be on another node. That is how the Erlang SDK shows when it has agreed to the client's revision.
+UNDECLARED = packets.write_properties([packets.user_property("TRUNKLINE-UNDECLARED", "1")])
 _SET_BY_THE_GATE = (
     topics.COMPONENT_TYPE,
     topics.CLIENT_ID,
