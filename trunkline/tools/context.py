@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trunkline.core import jsonrpc
-from trunkline.core.wire import CONTEXT_KEY
 
 if TYPE_CHECKING:
     from trunkline.tools.server import Call
 
+CONTEXT_KEY = "trunkline/context"  # As in core/wire.py, whose imports the host can do without.
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 
