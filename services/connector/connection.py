@@ -30,7 +30,8 @@ KEEPALIVE = 15
 TICK = 0.5  # Silence is counted in ticks, which makes our own pauses harmless.
 PING_TICKS, STALL_TICKS, DEAD_TICKS = 10, 2, 20
 FIRST_RETRY, UNSTEADY_RETRY, LONGEST_RETRY = 0.05, 0.2, 2.0
-FIRST_YIELD, LONGEST_YIELD = 5.0, 60.0  # The waits after another client has taken our id.
+FIRST_YIELD, LONGEST_YIELD = 1.0, 30.0  # The waits after another client has taken our id.
+CLASH = 3  # This many short connections in a row count as that.
 REFUSED_RETRY = 30.0
 STEADY = 10.0  # A connection that lasts this long starts the waits afresh.
 BATCH = 64 * 1024  # What a turn may write before calls start to wait.
@@ -54,6 +55,7 @@ class Connection(ABC):
     """A subclass says who connects, and takes the events. Call `start` when it is ready."""
 
     component = "mcp-client"
+    keeps_id = True  # Whether every connection has the same one.
 
     def __init__(self, process: Process, scope: Scope) -> None:
         self.process, self.scope = process, scope
@@ -69,7 +71,7 @@ class Connection(ABC):
         self._outbox: list[bytes | bytearray] = []
         self._deadlines: list[tuple[float, int]] = []  # With places in the outbox.
         self._awaited: dict[int, Callable[[int], object]] = {}  # By packet id.
-        self._retry = self._yield = 0.0
+        self._wait, self._evictions = FIRST_RETRY, 0
 
     @abstractmethod
     def introduce(self) -> tuple[str, Publish]:
@@ -195,7 +197,7 @@ class Connection(ABC):
         self._ping_ticks = min(PING_TICKS, getattr(told, "ServerKeepAlive", 0) or KEEPALIVE)
 
     def _take_up(self, leg: Leg) -> None:
-        self._leg, self._cause = leg, ""
+        self._leg = leg
         leg.on_read, leg.on_end, leg.stream.on_drain = self._read, self._on_end, self._open_up
         self._discard_on_close(True)
         self._size = self._backlog = self._silent = self._idle = self._unanswered = 0
@@ -277,35 +279,43 @@ class Connection(ABC):
             self.drop("the broker has stopped answering")
 
     def _on_disconnect(self, _: Any, __: Any, ___: Any, reason: Any, ____: Any) -> None:
-        if reason.value == TAKEN_OVER:
-            self._yield = min(2 * self._yield or FIRST_YIELD, LONGEST_YIELD)
-            self._cause = (
-                f"another client has taken the id {self.client_id}: do two nodes share a "
-                "node_name, or a copy of one state_dir?"
-            )
+        self._evictions += CLASH * (reason.value == TAKEN_OVER)
         self.scope.soon(self._leg.stream.close, str(reason))
 
     def _on_end(self, refusal: Refusal | None) -> None:
         leg = self._leg
-        cause = self._cause or f"lost the broker: {refusal or leg.cause or 'it closed the link'}"
+        cause = f"lost the broker: {refusal or leg.cause or 'it closed the link'}"
         self.up = self.clear = False
         self.scope.forget(self._leave)
         leg.on_end = lambda _: None
         leg.stream.close()
         self._outbox, self._deadlines, self._awaited = [], [], {}
-        steady = time.monotonic() - self._since > STEADY
-        self._retry = 0.0 if steady else min(self._retry, UNSTEADY_RETRY)
-        if steady and not self._cause:
-            self._yield = 0.0
-        self._fail(cause, self._yield if self._cause else 0.0)
+        # Some brokers do not say that another client has taken the id. It shows as one short
+        # connection after another. Its wait is as long as ours.
+        brief = time.monotonic() - self._since < STEADY + 2 * self._wait
+        self._evictions = self._evictions + 1 if brief or self._evictions >= CLASH else 0
+        if self.keeps_id and self._evictions >= CLASH:
+            self._evictions = CLASH - 1
+            self._wait = min(max(2 * self._wait, FIRST_YIELD), LONGEST_YIELD)
+            cause += (
+                f". Another client seems to take the id {self.client_id}: do two nodes share a "
+                "node_name, or a copy of one state_dir?"
+            )
+        else:
+            self._wait = UNSTEADY_RETRY if brief else FIRST_RETRY
+        self._try_again(cause)
         self.on_down()
 
-    def _fail(self, cause: str, wait: float = 0.0) -> None:
+    def _fail(self, cause: str) -> None:
+        self._evictions = 0
+        self._wait = min(1.5 * self._wait, LONGEST_RETRY)
+        self._try_again(cause)
+
+    def _try_again(self, cause: str) -> None:
         if cause != self.problem:
             log.warning("no connection to the broker", cause=cause, client_id=self.client_id)
         self.problem = cause
-        self._retry = min(1.5 * self._retry or FIRST_RETRY, LONGEST_RETRY)
-        self.scope.later(wait or self._retry, lambda: self.scope.spawn(self._dial))
+        self.scope.later(self._wait, lambda: self.scope.spawn(self._dial))
 
     def _leave(self) -> None:
         """Say what the will would have said, and disconnect."""

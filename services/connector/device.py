@@ -155,7 +155,8 @@ class DeviceSession(Session):
         settings = self._fleet.process.settings
         patience = min(settings.device_handshake_timeout, settings.call_timeout / 2)
         if self._window and 0 < self._silent_since < self.desk.clock() - patience:
-            self._fleet.retire(self)  # The next call finds out whether it is still there.
+            self._fleet.retire(self)  # A new handshake finds out whether it is still there.
+            self._fleet.want_survey(self.key)
 
     def on_ready(self) -> None:
         assert self.record
@@ -205,7 +206,12 @@ class DeviceSession(Session):
     def _on_tools_listed(self, items: Items, problem: str) -> None:
         if self.closed:
             return
-        if problem:
+        if problem and self._stock:  # It may only be busy, so its calls go on.
+            self._surveying, self.stale = False, True
+            self._fleet.complain(self.key, f"has not said how its tools changed: {problem}")
+            delay = self._fleet.process.settings.device_handshake_timeout
+            self.desk.later(delay, partial(self._fleet.want_survey, self.key))
+        elif problem:
             self._fleet.on_unreachable(self, f"{problem.rstrip('.')}.")
         else:
             self._on_tools(jsonrpc.encode(items.get(_TOOLS, [])))
@@ -261,7 +267,11 @@ class DeviceSession(Session):
     def _check_other(self, call: wire.Call) -> bytes:
         if not self.dialect.accepts(call.method, self.capabilities):
             raise NotSent(f"{self.label} does not support {call.method[:200]}.")
-        if call.method == "prompts/get":
+        if call.method == "resources/read" and self.dialect.ignores_unknown_resources:
+            listed = self.record and self.record.stock
+            if listed and call.name not in listed.resources:
+                raise NotSent(f"{self.label} has no such resource.")
+        elif call.method == "prompts/get":
             params = jsonrpc.decode_fields(call.params)
             if jsonrpc.field(params, "arguments", dict) is None:
                 return jsonrpc.encode(params | {"arguments": {}})

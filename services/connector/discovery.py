@@ -18,6 +18,7 @@ TICK = 0.25
 MARKER_PATIENCE = 8  # Ticks without a retained message, after which the marker counts as lost.
 MARKER_LIFE = 3600
 LOOKUP_WAIT = 0.2  # After SUBACK: MQTT has no way to say that nothing is retained.
+LONGEST_LOOKUP = 10.0
 MAX_LOOKUPS = 2000  # At once.
 RECALLS_A_TICK = 200
 
@@ -39,10 +40,10 @@ class Discovery:
         self,
         link: Connection,
         missing: Callable[[], Iterable[Key]],
-        on_absent: Callable[[Key], object],
+        on_looked_up: Callable[[Key], object],
     ) -> None:
         """`missing` gives the devices that were seen before, but not on this connection."""
-        self._link, self._missing, self._on_absent = link, missing, on_absent
+        self._link, self._missing, self._on_looked_up = link, missing, on_looked_up
         self.problem = "subscribing to the devices' presence"
         self.retained = 0  # How many messages have come.
         self.settled = self.cut_short = False
@@ -61,6 +62,10 @@ class Discovery:
     def _topic(self) -> bytes:
         return f"{self.marker}/x".encode()
 
+    @property
+    def loading(self) -> bool:
+        return not (self.settled or self._marker_state == "found")
+
     def close(self) -> None:
         self._closed = True
         self._stop()
@@ -74,24 +79,23 @@ class Discovery:
             self._report()
 
     def look_up(self, keys: list[Key]) -> bool:
-        """Ask on each device's own topic. `on_absent` follows, whether or not it is there."""
+        """Ask on each device's own topic. `on_looked_up` follows, whether or not it is there."""
         keys = [key for key in keys if key not in self._lookups]
         if len(self._lookups) + len(keys) > MAX_LOOKUPS:
             return False
         if keys:
             self._lookups.update(keys)
-            end = partial(self._end_lookup, keys)
-            self._link.subscribe(
-                self._presence(keys), lambda _: self._link.scope.later(LOOKUP_WAIT, end)
-            )
+            later, end = self._link.scope.later, partial(self._end_lookup, keys)
+            self._link.subscribe(self._presence(keys), lambda _: later(LOOKUP_WAIT, end))
+            later(LONGEST_LOOKUP, end)  # With its queue full, Mosquitto drops even a SUBACK.
         return True
 
     def _end_lookup(self, keys: list[Key]) -> None:
-        if not self._closed:
+        if keys and not self._closed:
             self._link.unsubscribe(self._presence(keys))
-            for key in keys:
-                self._lookups.remove(key)
-                self._on_absent(key)
+            while keys:
+                self._lookups.remove(key := keys.pop())
+                self._on_looked_up(key)
 
     def _presence(self, keys: list[Key]) -> list[str]:
         return [Topic(Kind.SERVER_PRESENCE, *key).text(self._link.prefix) for key in keys]
@@ -101,19 +105,17 @@ class Discovery:
         names = link.process.settings.device_name_filters
         kinds = Kind.SERVER_CAPABILITY, Kind.SERVER_PRESENCE
         wanted = [Topic(kind, "+", name).text(link.prefix) for kind in kinds for name in names]
-        link.subscribe([f"{link.prefix}rpc/{link.client_id}/#", *wanted], self._on_subscribed)
         if marker_reason < FAILURE:
-            link.subscribe([f"{self.marker}/+"], self._on_marker_subscribed)
+            self._marker_state = "awaited"
+            wanted.append(f"{self.marker}/+")
+        # In one packet, so that the broker's queue cannot empty before the marker's turn.
+        link.subscribe([f"{link.prefix}rpc/{link.client_id}/#", *wanted], self._on_subscribed)
 
     def _on_subscribed(self, reason: int) -> None:
         if reason >= FAILURE:
             self._link.refused(reason)
         else:
             self.problem = ""
-
-    def _on_marker_subscribed(self, reason: int) -> None:
-        if reason < FAILURE and self._marker_state == "untried":
-            self._marker_state = "awaited"
 
     def _tick(self) -> None:
         if self.settled:

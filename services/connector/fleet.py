@@ -48,7 +48,9 @@ class Fleet(Owner):
         self.dropped = 0
         self._builtin = Builtin(self.link, self.desk)
         self._sessions: dict[Key, DeviceSession] = {}  # Those that take new calls.
-        self._surveys = Surveys(self.scope, process.settings.device_survey_rate, self._survey)
+        self._surveys = Surveys(
+            self.scope, process.settings.device_survey_rate, self._survey, self._loading
+        )
         self._unannounced: OrderedDict[Key, Record] = OrderedDict()  # May be back without a word.
         self._complaints: dict[Key, str] = {}
         self._logged = 0
@@ -228,11 +230,11 @@ class Fleet(Owner):
     def end(self, session: DeviceSession, reason: str, *, orderly: bool = False) -> None:
         if session.closed:
             return
-        if self._sessions.get(session.key) is session:
+        if current := self._sessions.get(session.key) is session:
             del self._sessions[session.key]
         if orderly:
             session.say_goodbye()
-        self.link.detach(session, forgotten=orderly and session.dialect.cancels)
+        self.link.detach(session, forgotten=orderly and current and session.dialect.cancels)
         session.abort(reason)
         session.leave_record()
 
@@ -240,6 +242,10 @@ class Fleet(Owner):
         session = self._sessions[record.key] = DeviceSession(self, record.key)
         session.begin(record)
         return session
+
+    def _loading(self) -> bool:
+        """Meanwhile the newest of a type is not known, and a reply would queue behind the rest."""
+        return self.link.discovery is None or self.link.discovery.loading
 
     def _survey(self, key: Key) -> bool:
         session = self._sessions.get(key)

@@ -29,6 +29,8 @@ class FleetLink(Connection):
     seen, as it may still hold the earlier session: see core/quirks.py.
     """
 
+    keeps_id = False
+
     def __init__(self, fleet: Fleet) -> None:
         super().__init__(fleet.process, fleet.scope)
         self._fleet = fleet

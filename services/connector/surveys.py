@@ -12,9 +12,11 @@ TICK = 0.02
 class Surveys:
     """The types take turns, and each starts with its newest device, whose tools stand for it."""
 
-    def __init__(self, scope: Scope, rate: float, survey: Callable[[Key], bool]) -> None:
+    def __init__(
+        self, scope: Scope, rate: float, survey: Callable[[Key], bool], paused: Callable[[], bool]
+    ) -> None:
         """`survey` returns False if there was no need after all."""
-        self._scope, self._survey = scope, survey
+        self._scope, self._survey, self._paused = scope, survey, paused
         self._interval = max(TICK, 1 / rate)
         self._per_tick, self._allowance = rate * self._interval, 0.0
         self._types: OrderedDict[str, dict[str, None]] = OrderedDict()
@@ -51,6 +53,8 @@ class Surveys:
         if not self._types:
             self._due = False
             return
+        if self._paused():
+            self._allowance = 0.0
         while self._types and self._allowance >= 1:
             name, waiting = next(iter(self._types.items()))
             key = (self._newest[name][1] if name in self._newest else waiting.popitem()[0]), name

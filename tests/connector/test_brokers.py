@@ -1,6 +1,7 @@
 """Devices that connect straight to the user's broker."""
 
 import json
+import re
 import signal
 import time
 
@@ -20,7 +21,7 @@ from tests.connector.parts import (
     text,
 )
 from tests.gate.certificates import Authority
-from tests.harness import Mcp, Mosquitto, Tree, eventually, free_port
+from tests.harness import ROOT, Mcp, Mosquitto, Tree, eventually, free_port
 
 LIMITED = "allow_anonymous true\nmax_queued_messages 0\nmax_packet_size 300000"
 CONFIG = """
@@ -73,6 +74,18 @@ def test_a_silent_device_is_found_out_by_the_handshake_timeout(tree, broker, mcp
         result = mcp.call("mute__echo", target="m1")
         assert outcome(result) == "not_sent" and "did not answer in time" in text(result)
         assert not mute.got("tools/call")
+
+
+def test_a_device_that_falls_silent_is_found_out(tree, broker, mcp):
+    with Puppet(broker.port, "h1", "hung") as device:
+        listed(mcp, "hung__echo")
+        mcp.text("hung__echo", target="h1")
+        device.script.clear()
+        params = {"name": "hung:echo", "arguments": {"target-mqtt-client-id": "h1"}}
+        assert outcome(mcp.result("tools/call", params | {"timeout": 1200})) == "unknown"
+        assert outcome(mcp.result("tools/call", params)) == "not_sent"
+        assert devices(tree)["h1"]["state"] == "unreachable"
+        assert len(device.got("tools/call")) == 2
 
 
 def test_the_tools_of_a_type_go_some_time_after_its_last_device(broker, mcp):
@@ -167,7 +180,7 @@ def test_a_large_fleet_loads_whole_up_to_max_devices_and_causes_no_storm(tmp_pat
             assert status(tree)["devices"] == 4990
             assert len(devices(tree, offset=10, limit=5)) == 5
             eventually(lambda: status(tree)["surveys_waiting"] == 0)
-            assert len(ear.heard) < 200
+            assert len(ear.heard) < 100
 
 
 def test_truncated_retained_delivery_is_reported_and_targets_are_looked_up(tmp_path):
@@ -208,6 +221,22 @@ def test_fail_over_to_tls_with_a_client_certificate_and_a_prefix(tmp_path, schem
         Puppet(broker.port, "d1", "safe", announce=False, prefix="mcp/"),
     ):
         eventually(lambda: devices(tree)["d1"]["tools"] == ["echo"])
+
+
+def test_the_documented_acl_serves_devices_and_keeps_others_out(tmp_path):
+    page = (ROOT / "docs" / "brokers.md").read_text()
+    (tmp_path / "acl").write_text(re.search(r"```text\n(user trunkline.*?)```", page, re.S)[1])
+    with Mosquitto(tmp_path, f"allow_anonymous true\nacl_file {tmp_path / 'acl'}") as broker:
+        config = direct(broker).replace("//", "//trunkline@")
+        with (
+            Tree(tmp_path, config, only=["registry", "connector"]) as tree,
+            Peer(broker.port, "forger") as forger,
+        ):
+            forger.publish("$mcp-server/presence/other/lamp", online([ECHO]))
+            forger.subscribe("$mcp-rpc/#")
+            with Puppet(broker.port, "d1", "lamp", announce=False):
+                eventually(lambda: devices(tree)["d1"]["tools"] == ["echo"])
+                assert devices(tree).keys() == {"d1"} and not forger.heard
 
 
 def test_a_refused_login_is_named_without_its_password(tmp_path):

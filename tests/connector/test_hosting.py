@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 
 import pytest
 
@@ -186,9 +187,14 @@ def test_the_will_clears_the_presence_and_the_same_id_returns(tree, broker):
 
 def test_it_backs_off_when_another_client_takes_its_id(tree, broker):
     sid = eventually(lambda: status(tree)["hosted"]["site/tally"])
-    with Peer(broker.port, sid) as twin:
-        eventually(lambda: "another client has taken the id" in status(tree)["problem"])
-        twin.sync()
+    twin, evicted = Peer(broker.port, sid), []
+    while len(evicted) < 4:
+        twin.connect()
+        started = time.monotonic()
+        eventually(lambda: not twin.connected, interval=0.01)
+        evicted.append(time.monotonic() - started)
+    assert evicted[-1] > 1.5
+    assert f"Another client seems to take the id {sid}" in tree.logs("connector")
 
 
 def test_the_gate_vouches_for_who_shares_a_child(tmp_path):

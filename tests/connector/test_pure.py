@@ -191,7 +191,9 @@ def test_surveys_keep_their_rate_and_start_with_the_newest_of_each_type():
             self.due = self.now + seconds, callback
 
     timers, asked = Timers(), []
-    surveys = Surveys(timers, 100, lambda key: asked.append((timers.now, key)) or True)
+    surveys = Surveys(
+        timers, 100, lambda key: asked.append((timers.now, key)) or True, lambda: False
+    )
     for number in range(300):
         key = f"d{number}", "lamp" if number else "door"
         surveys.want(key)

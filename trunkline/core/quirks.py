@@ -45,6 +45,7 @@ class Dialect:
     max_packet: ClassVar[float] = inf
     announces_on_reconnect: ClassVar[bool] = True
     announces_only_on_connect: ClassVar[bool] = False
+    ignores_unknown_resources: ClassVar[bool] = False
 
     def accepts(self, method: str, capabilities: dict[str, Any]) -> bool:
         return method in ("tools/list", "tools/call") or (
@@ -84,6 +85,7 @@ class Esp32(Dialect):
     name = "esp32"
     max_packet = 81_920
     announces_only_on_connect = True  # Its will is delayed, so this may be all that we hear.
+    ignores_unknown_resources = True
 
     def accepts(self, method: str, capabilities: dict[str, Any]) -> bool:
         known = method.startswith("tools/") or method in ("resources/list", "resources/read")
