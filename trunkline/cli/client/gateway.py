@@ -13,6 +13,7 @@ from urllib.parse import quote, urlsplit
 from trunkline import __version__
 from trunkline.core import jsonrpc
 from trunkline.core.jsonrpc import Fields, Message, RpcError
+from trunkline.core.settings.kinds import SettingError
 from trunkline.core.sse import Events
 
 CONNECT_TIMEOUT = 5.0
@@ -20,6 +21,7 @@ SILENCE = 60.0  # A gateway that is busy with a request says so every 15 s.
 # Proxies close an idle connection from 5 s on. A call that crossed the close could not be resent.
 KEEP_IDLE = 4.0
 KEEP_AT_MOST = 300.0  # Each new connection reads the token again.
+LOCATE_INTERVAL = 0.5
 MAX_MESSAGE = 256 * 2**20  # Above any max_message_size.
 READ_SIZE = 2**16
 
@@ -201,8 +203,7 @@ class Gateway:
     def __init__(self, locate: Callable[[], Address], silence: float = SILENCE) -> None:
         self._locate, self._silence = locate, silence
         self._idle: list[Link] = []
-        self._lost = False
-        self.address = locate()
+        self._address, self._located = locate(), time.monotonic()
 
     @contextmanager
     def link(self) -> Iterator[Link]:
@@ -230,12 +231,14 @@ class Gateway:
             while not (link := self._idle.pop()).fresh:
                 link.close()
             return link
-        if self._lost:
-            self.address = self._locate()
-        self._lost = True
-        link = Link(self.address, self._silence)
-        self._lost = False
-        return link
+        try:
+            return Link(self._address, self._silence)
+        except Unreachable:
+            if time.monotonic() - self._located > LOCATE_INTERVAL:
+                self._located = time.monotonic()
+                with suppress(SettingError, OSError):  # A file that is being edited.
+                    self._address = self._locate()
+            raise
 
 
 def _cause(error: Exception) -> str:

@@ -21,7 +21,6 @@ from trunkline.core import jsonrpc, topics
 from trunkline.core.names import TARGET
 from trunkline.core.principal import OPERATOR_KEY, operator_token
 from trunkline.core.settings import Settings
-from trunkline.core.settings.kinds import SettingError
 from trunkline.mesh.home import Home
 
 TOKEN_LIFE = 3600
@@ -74,11 +73,7 @@ class Choice:
         if self.url:
             tls = trust(self.cafile) if self.url.startswith("https:") else None
             return Address(self.endpoint(self.url), tls, partial(self._headers, None))
-        try:
-            self.settings = current(self.path)
-        except SettingError:
-            if self.settings is None:  # Later, it is only a file that is being edited.
-                raise
+        self.settings = current(self.path)
         return self.local(self.settings)
 
     def local(self, settings: Settings) -> Address:
