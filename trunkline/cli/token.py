@@ -9,12 +9,17 @@ import click
 from trunkline.cli.claim_options import claim_option
 from trunkline.cli.common import Failure, with_settings
 from trunkline.core.claims import Rejected, insufficient, judge
+from trunkline.core.metrics import METRICS_KEY
+from trunkline.core.principal import operator_token
 from trunkline.core.settings import Settings
+from trunkline.mesh.home import Home
 
 
-def _seconds(_: click.Context, __: click.Parameter, text: str) -> float:
+def _seconds(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
     from hocon.coerce import parse_duration
 
+    if text is None:
+        return None
     seconds = parse_duration(f"{text}s" if text.isdigit() else text, "s")
     if not 1 <= seconds < math.inf:
         raise click.BadParameter("must be a duration of a second or more, such as 90s, 12h or 30d")
@@ -26,26 +31,36 @@ def _seconds(_: click.Context, __: click.Parameter, text: str) -> float:
 @claim_option
 @click.option("--scope", "scopes", multiple=True, help="A scope, beside jwt_scopes. Repeatable.")
 @click.option(
-    "--ttl", default="1h", show_default=True, callback=_seconds, help="How long it is valid."
+    "--ttl", callback=_seconds, help="How long it is valid.  [default: 1h; no end with --metrics]"
 )
 @click.option("--mqtt", is_flag=True, help="Make a password for the gate, not an HTTP token.")
+@click.option("--metrics", is_flag=True, help="Make a token that opens only /metrics.")
 @with_settings
 def command(
     settings: Settings,
     sub: str,
     claims: dict[str, Any],
     scopes: tuple[str, ...],
-    ttl: float,
+    ttl: float | None,
     mqtt: bool,
+    metrics: bool,
 ) -> None:
-    """Print a JWT, signed with jwt_secret.
+    """Print a JWT, signed with jwt_secret; or a token for Prometheus.
 
     \b
     Examples:
       trunkline token --sub alice --claim tenant=acme --ttl 30d > alice.jwt
       trunkline token --claim 'tool-types=["home/lamp"]'
       trunkline token --mqtt --sub lamp-1
+      trunkline token --metrics > prometheus.token
     """
+    if metrics:
+        if mqtt or claims or scopes:
+            raise click.UsageError("--metrics goes only with --ttl.")
+        home = Home(settings)
+        home.create()
+        click.echo(operator_token(home.key(METRICS_KEY), time.time() + (ttl or math.inf)))
+        return
     import jwt
 
     if settings.jwks_url:
@@ -67,7 +82,7 @@ def command(
         "aud": audiences and audiences[0],
         "scope": " ".join(scopes if mqtt else (*settings.jwt_scopes, *scopes)),
         "iat": now,
-        "exp": now + int(ttl),
+        "exp": now + int(ttl or 3600),
     }
     claims = {name: value for name, value in standard.items() if value} | claims
     verdict = judge("", claims, "mqtt" if mqtt else "http", settings, now)

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# The purpose of the node's key that signs scrapers' tokens. No other path takes that key.
+METRICS_KEY = "metrics"
+
 
 class Sample(NamedTuple):
     """A name that ends in `_total` is a counter; in `_bucket`, `_sum` or `_count`, a histogram."""

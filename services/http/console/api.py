@@ -1,0 +1,179 @@
+"""The data behind the console's page, and the things that it can do."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import structlog
+from msgspec import Meta, Struct
+from werkzeug.exceptions import BadRequest, Conflict, MethodNotAllowed, NotFound
+from werkzeug.wrappers import Request
+
+from trunkline import __version__
+from trunkline.actors.directory import Directory
+from trunkline.actors.process import Process
+from trunkline.core.grant import Grant
+from trunkline.core.jsonrpc import field
+from trunkline.core.names import TARGET, safe_name
+from trunkline.core.principal import OPERATOR_KEY, Principal, operator_token
+from trunkline.core.view import Outlook, View
+from trunkline.mesh.query import QueryError, query, query_all
+from trunkline.services import control
+
+log = structlog.get_logger()
+
+PAGE, RECENT_CALLS, MAX_TOOLS = 50, 200, 500
+MAX_BODY = 256 * 1024
+PATIENCE = 1.0  # For a process's answer, so that a frozen one does not hold the page up.
+CALL_TOKEN_LIFE = 60.0
+
+T = TypeVar("T")
+_Text = Annotated[str, Meta(max_length=1024)]
+
+
+class _Search(Struct):
+    search: _Text = ""
+    offset: Annotated[int, Meta(ge=0, le=2**31)] = 0
+    target: _Text = ""
+
+
+class _Named(Struct):
+    name: _Text
+
+
+class _Question(Struct, forbid_unknown_fields=True):
+    kind: str
+    fields: dict[str, Any]
+    action: dict[str, str] = {}
+
+
+class Api:
+    def __init__(self, process: Process, directory: Directory) -> None:
+        self._process, self._directory = process, directory
+
+    def answer(self, request: Request, principal: Principal) -> object:
+        """Raises HTTPException."""
+        routes: dict[str, tuple[str, Callable[[], object]]] = {
+            "overview": ("GET", self._overview),
+            "calls": ("GET", self._calls),
+            "devices": ("GET", lambda: self._devices(_search(request))),
+            "tools": ("GET", lambda: self._tools(_search(request))),
+            "restart": ("POST", lambda: self._restart(_body(request, _Named).name)),
+            "explain": ("POST", lambda: self._explain(_body(request, _Question))),
+            "token": ("POST", lambda: self._token(_body(request, _Named).name, principal)),
+        }
+        method, handler = routes.get(request.path.removeprefix("/console/api/"), ("", None))
+        if handler is None:
+            raise NotFound
+        if request.method != method:
+            raise MethodNotAllowed([method])
+        try:
+            return handler()
+        except msgspec.MsgspecError as error:
+            raise BadRequest(f"The request is malformed: {error}") from None
+        except QueryError as error:
+            raise Conflict(str(error)) from None
+
+    def _ask_edges(self, name: str) -> dict[str, list[Any]]:
+        """The answers of the processes that take calls, and so keep an audit."""
+        process = self._process
+        edges = [n for n in process.settings.processes if n.startswith(("http-", "gate", "conn"))]
+        answers = query_all(process.home, edges, name, PATIENCE)
+        return {edge: found for edge, found in answers.items() if isinstance(found, list)}
+
+    def _overview(self) -> object:
+        """Counters go out by process, so that the page can tell a restart from a fall."""
+        settings = self._process.settings
+        counters = {
+            edge: [sample for sample in samples if sample[0].startswith(("call", "process_start"))]
+            for edge, samples in self._ask_edges("metrics").items()
+        }
+        return {
+            "time": time.time(),
+            "version": __version__,
+            "node": settings.node_name,
+            "endpoint": settings.endpoint_url,
+            "path": settings.listener.path,
+            "target_from": settings.get_target_clientid_from,
+            "counters": counters,
+            "processes": control.statuses(settings, timeout=PATIENCE),
+        }
+
+    def _calls(self) -> object:
+        lines = [
+            {key: value for key, value in line.items() if key != "arguments"} | {"process": edge}
+            for edge, recent in self._ask_edges("calls").items()
+            for line in reversed(recent)
+        ]
+        return sorted(lines, key=lambda line: -line.get("time", 0))[:RECENT_CALLS]
+
+    def _devices(self, wanted: _Search) -> object:
+        process, found = self._process, {"total": 0, "devices": []}
+        if "connector" in process.settings.processes:
+            page = {"search": wanted.search, "offset": wanted.offset, "limit": PAGE}
+            found = query(process.home, "connector", "devices", 5.0, **page)
+        return found | {"page": PAGE}
+
+    def _tools(self, wanted: _Search) -> object:
+        found = list(self._matching_tools(wanted))
+        return {"total": len(found), "tools": found[:MAX_TOOLS]}
+
+    def _matching_tools(self, wanted: _Search) -> Iterator[object]:
+        """From the catalogue, since `tools/list` hides tools under some settings."""
+        settings = replace(self._process.settings, get_target_clientid_from="tool_params")
+        catalogue, words = self._directory.catalogue, wanted.search.casefold().split()
+        view = View(catalogue, settings, Outlook(Grant(), None, None, wanted.target or None))
+        for shelf in view.shelves:
+            for name, tool in shelf.offer.tools.items():
+                listed = safe_name(catalogue.prefix(shelf.server), name, settings.tool_name_length)
+                text = f"{shelf.server} {listed} {name} {field(tool, 'description', str)}"
+                if all(word in text.casefold() for word in words):
+                    yield {
+                        "server": shelf.server,
+                        "kind": shelf.hosted.kind if shelf.hosted else "device",
+                        "listed": listed,
+                        "mirrors": shelf.offer.mirrors.get(name, []),
+                        "tool": tool,
+                    }
+
+    def _restart(self, name: str) -> object:
+        """Does not wait for the process to come back: it may be this one."""
+        home = self._process.home
+        if name not in self._process.settings.processes:
+            raise NotFound("There is no such process.")
+        if control.manager_of(home, name) == "none":
+            raise Conflict(f"Nothing would start {name} again: it runs under no manager.")
+        pid = home.record(name).pid
+        if pid is None:
+            raise Conflict(f"{name} is not running. Its manager keeps trying to start it.")
+        log.info("restart asked for in the console", target=name)
+        control.send(pid, signal.SIGTERM)
+        return {"pid": pid}
+
+    def _explain(self, question: _Question) -> object:
+        try:
+            arguments = msgspec.structs.asdict(question)
+            return query(self._process.home, "rules", "explain", 10.0, **arguments)
+        except OverflowError:
+            raise BadRequest("The rules cannot read an integer beyond 64 bits.") from None
+
+    def _token(self, device: str, principal: Principal) -> object:
+        """For where only a claim can name the device. It never outlives the token that asks."""
+        expires = min(principal.expires, time.time() + CALL_TOKEN_LIFE)
+        key = self._process.home.key(OPERATOR_KEY)
+        return {"token": operator_token(key, expires, {TARGET: device})}
+
+
+def _search(request: Request) -> _Search:
+    return msgspec.convert(request.args.to_dict(), _Search, strict=False)
+
+
+def _body(request: Request, kind: type[T]) -> T:
+    request.max_content_length = MAX_BODY
+    try:
+        return msgspec.json.decode(request.get_data(), type=kind)
+    except (UnicodeError, RecursionError):
+        raise BadRequest("The body is not UTF-8, or is nested too deeply.") from None
