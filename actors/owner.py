@@ -61,7 +61,7 @@ class Owner(Actor, ABC):
         """These clients have a stream open, so what serves them alone is not idle."""
 
     def open(self) -> None:
-        self.desk = Desk(time.monotonic, self.scope.later, self._broadcast)
+        self.desk = Desk(self.process.source, time.monotonic, self.scope.later, self._broadcast)
         self._file = self.process.home.run / f"{self.process.name}.clients"
         self._clients: dict[str, _Client] = {}
         with suppress(OSError, msgspec.DecodeError):

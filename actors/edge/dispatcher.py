@@ -100,6 +100,8 @@ class Dispatcher(Actor):
         view = exchange.client.view(self.views)
         if view.outlook.server in view.catalogue.hosted:
             self._forward(exchange)
+        elif not greeting.declares(view, exchange.method.partition("/")[0]):
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {exchange.method}")
         elif field(exchange.params, "cursor", str):
             raise RpcError(jsonrpc.INVALID_PARAMS, "Invalid cursor: this list has one page")
         else:
@@ -177,6 +179,9 @@ class Dispatcher(Actor):
             if not exchange.caller.session:
                 raise RpcError(jsonrpc.INVALID_REQUEST, "A subscription needs a session.")
             exchange.spelling = spelling
+            if destination.target and not exchange.modern:  # Any node may get the `unsubscribe`.
+                view = exchange.client.view(self.views)
+                exchange.owner = routing.watcher(view, exchange.caller.session)
 
     def _vet(self, exchange: Exchange, send: Callable[[], None]) -> None:
         """The hook comes first, so that the person confirms what will really be sent."""

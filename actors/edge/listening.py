@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from trunkline.actors.edge.announcer import KINDS, Announcer, Listener
 from trunkline.actors.edge.exchange import Exchange
 from trunkline.actors.edge.switchboard import Switchboard
-from trunkline.core import jsonrpc, wire
+from trunkline.core import greeting, jsonrpc, wire
 from trunkline.core.jsonrpc import Fields, RpcError, field, raw
 
 MAX_URIS = 1000
@@ -29,10 +29,12 @@ class Listening:
         if wanted is None or len(uris) > MAX_URIS:
             cause = f"params.notifications must be an object, with at most {MAX_URIS} URIs"
             raise RpcError(jsonrpc.INVALID_PARAMS, cause)
+        announcer.check_room(exchange.caller.identity)
         self._exchange, self._board, self._announcer = exchange, board, announcer
         self._uris, self._granted, self._waiting = uris, set[str](), len(uris)
         client = exchange.client.as_caller(replace(exchange.caller, session=secrets.token_hex(12)))
-        kinds = [kind for kind in KINDS if field(wanted, f"{kind}ListChanged", bool)]
+        offered = [kind for kind in KINDS if greeting.declares(client.view(announcer.views), kind)]
+        kinds = [kind for kind in offered if field(wanted, f"{kind}ListChanged", bool)]
         self._listener = Listener(client, self, kinds, exchange.id)
         exchange.on_cancel = self._close
         for uri in uris:

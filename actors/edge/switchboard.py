@@ -20,6 +20,7 @@ from trunkline.core import jsonrpc, wire
 from trunkline.core.jsonrpc import RpcError, field
 from trunkline.core.metrics import Sample
 from trunkline.core.seal import seal, unseal
+from trunkline.core.session import asking
 from trunkline.core.session.desk import INPUT_TIMEOUT
 from trunkline.mesh.link import Link
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 GRACE = 0.3  # Past a deadline, the owner has this long to say what became of the call.
 HOLD = 0.3  # How long a call waits, unsent, for a link that may be about to come up.
 MAX_BYTES_IN_FLIGHT = 256 * 2**20
+SMALL_CALL = 64 * 1024  # Gets in even then, so that one caller's large calls keep no other out.
 
 _OUTCOMES = {wire.Status.OK: "ok", wire.Status.TOOL_ERROR: "tool_error", wire.Status.ERROR: "error"}
 
@@ -63,14 +65,16 @@ class Switchboard(Actor):
     def reload(self) -> None:
         """Link to every owner and, if this is a front end, to the other front ends."""
         settings = self.process.settings
-        kinds = ("upstream-", "http-") if self.process.name.startswith("http-") else ("upstream-",)
+        kinds: tuple[str, ...] = ("upstream-",)
+        if self.process.name.startswith("http-"):
+            kinds += "http-", "connector"
         wanted = {
             source: member.address
             for source, member in self._directory.catalogue.members.items()
             if source.partition("/")[2].startswith(kinds) and member.address
         }
         for name in settings.processes:
-            if name.startswith((*kinds, "connector")):
+            if name.startswith(kinds):
                 wanted[f"{settings.node_name}/{name}"] = name
         wanted.pop(self.process.source, None)
         for source in [s for s, link in self.links.items() if wanted.get(s) != link.peer]:
@@ -106,7 +110,7 @@ class Switchboard(Actor):
             or len(self._sent.get(exchange.owner, ())) * 4 >= limit * 3
         ):
             raise overloaded("Too many calls are in flight.")
-        if self._bytes > MAX_BYTES_IN_FLIGHT:
+        if self._bytes > MAX_BYTES_IN_FLIGHT and len(jsonrpc.encode(exchange.params)) > SMALL_CALL:
             raise overloaded("Too much data is in flight.")
         exchange.number = next(self.numbers)
         exchange.started = time.monotonic()
@@ -117,6 +121,10 @@ class Switchboard(Actor):
 
     def send(self, exchange: Exchange, context: bytes = b"") -> None:
         """Hand an admitted exchange to its owner, once."""
+        if "requestState" in exchange.params and exchange.modern:
+            parker = asking.parker(bytes(exchange.params["requestState"]))
+            if parker in self.links and "/http-" not in parker:
+                exchange.owner = parker  # It checks that the parked call is this one.
         link = self.links.get(exchange.owner)
         if exchange.number not in self.exchanges:
             return
@@ -214,6 +222,8 @@ class Switchboard(Actor):
     def question(self, source: str, ask: wire.Ask) -> bytes:
         """An `Ask` as a request to the client. Its id leads any front end back to the asker."""
         ask_id = jsonrpc.encode(seal(self._key, (source, ask.handle), ask.session))
+        if ask.method == asking.WITHDRAWN:
+            return jsonrpc.notification(ask.method, b'{"requestId":%b}' % ask_id)
         return jsonrpc.request(ask_id, ask.method, ask.params)
 
     def answer(self, session: str, message: jsonrpc.Message) -> None:

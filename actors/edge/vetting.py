@@ -118,7 +118,7 @@ class Confirmer:
 
     def vet(self, exchange: Exchange, proceed: Proceed) -> None:
         shown = jsonrpc.encode(field(exchange.params, "arguments", object) or {}).decode()
-        if not revisions.can_answer(exchange.caller.capabilities, _ELICIT):
+        if revisions.lacking(exchange.caller.capabilities, _ELICIT, {}):
             self._refuse(exchange, "A person must confirm this tool, and this client cannot ask.")
         elif len(shown) > MAX_SHOWN:
             self._refuse(exchange, "A person must confirm this tool, and it is too long to show.")

@@ -47,6 +47,8 @@ class Streamable:
         elif request.method not in (b"GET", b"DELETE") or visit.stated_version == MODERN:
             error = RpcError(INVALID_REQUEST, "Send MCP messages with POST.")
             refuse(connection, 405, visit.cors + b"allow: POST\r\n", error)
+        elif unsupported := visit.version_error():
+            refuse(connection, 400, visit.cors, unsupported)
         elif not session:
             error = RpcError(INVALID_REQUEST, "This needs the Mcp-Session-Id that initialize gave.")
             refuse(connection, 400, visit.cors, error)
@@ -95,6 +97,8 @@ class Streamable:
         message = jsonrpc.parse(data)
         screening.check_envelope(message)
         if not (message.id and message.method):
+            if unsupported := visit.version_error():
+                raise unsupported
             self.dispatcher.other(visit.client, message)
             return None
         request_id, params = bytes(message.id), message.params or {}

@@ -10,6 +10,7 @@ from werkzeug.http import parse_accept_header
 
 from trunkline.actors.edge.exchange import Client
 from trunkline.core import revisions, screening, wire
+from trunkline.core.jsonrpc import RpcError
 from trunkline.core.names import TARGET
 from trunkline.core.principal import Principal
 from trunkline.core.seal import seal, unseal
@@ -95,6 +96,11 @@ class Visit:
             headers,
         )
         self._last: tuple[bytes | None, Client, bytes] = None, self.client, b""
+
+    def version_error(self) -> RpcError | None:
+        """For what has no `_meta`: the refusal of a version that the header states."""
+        known = self.stated_version in ("", *revisions.SUPPORTED)
+        return None if known else screening.unsupported(self.stated_version)
 
     def read_meta(self, encoded: bytes, opening: bool) -> tuple[Client, bytes]:
         """The client that a request's `_meta` describes, and the rest of it. Raises RpcError."""

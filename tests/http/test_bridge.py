@@ -85,6 +85,9 @@ def test_one_type_is_served_as_it_is(home):
     assert set(client.tools()) == {"on", "off", "set_brightness", "status"}
     client.text("off", target="lamp-2")
     assert home.devices["lamp-2"].calls[-1] == ("off", {})
+    heat = Mcp(f"{home.url}/home/thermostat")
+    assert "prompts" not in heat.initialize()["capabilities"]
+    assert heat.request("prompts/list")["error"]["code"] == -32601
 
 
 def test_find_devices(home):

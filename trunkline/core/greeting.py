@@ -32,18 +32,28 @@ def negotiate(params: Fields | None, identity: str, session: str) -> wire.Caller
     return wire.Caller(identity, session, version, revisions.askable(declared))
 
 
+def declares(view: View, kind: str) -> bool:
+    """Whether the view's endpoint says that it has tools, prompts or resources."""
+    shelf = view.shelf(view.outlook.server) if view.outlook.server else None
+    if shelf is None or (kind == "tools" and not shelf.hosted):
+        return True
+    declared = field(shelf.offer.hello, "capabilities", Fields)
+    return declared is None or kind in declared
+
+
 def hello(view: View, shelf: Shelf | None, version: str) -> Fields:
     """The gateway's own, or with `shelf` that server's."""
     result: Fields = {"capabilities": raw(_EVERYTHING), "serverInfo": Raw(CLIENT_INFO)}
     if shelf:
         result |= shelf.offer.hello
         result.pop("_meta", None)
-        if not shelf.hosted:  # A type's lists change when its devices do.
-            declared = field(result, "capabilities", dict) or {}
-            for kind in {"tools"} | (declared.keys() & {"prompts", "resources"}):
+        declared = field(result, "capabilities", dict) or {}
+        # Whatever the server says, its lists may change with a restart, a device or a grant.
+        for kind in "tools", "prompts", "resources":
+            if declares(view, kind):
                 own = declared.get(kind)
                 declared[kind] = (own if isinstance(own, dict) else {}) | {"listChanged": True}
-            result["capabilities"] = raw(declared)
+        result["capabilities"] = raw(declared)
     elif view.by_argument and view.settings.uses_mqtt:
         result["instructions"] = raw(_INSTRUCTIONS)
     if version != MODERN:

@@ -12,6 +12,7 @@ from trunkline.core.jsonrpc import Fields, field
 ANNOTATION = "x-mcp-header"
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PLAIN = re.compile(r"([!-~]([ -~]*[!-~])?)?")
+_NO_FRACTION = re.compile(r"\.0+$")
 _OPEN, _CLOSE = "=?base64?", "?="
 
 # The name after `Mcp-Param-`, and the path of the argument that it repeats.
@@ -46,10 +47,27 @@ def _annotated(schema: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[
 
 def argument(params: Fields, path: tuple[str, ...]) -> str | None:
     """An argument as a header spells it, before encoding. None if it is absent or null."""
+    return _spelt(_value(params, path))
+
+
+def repeats(header: bytes | None, params: Fields, path: tuple[str, ...]) -> bool:
+    """Whether a header, or its absence, agrees with an argument. As numbers, 42.0 is 42."""
+    value, text = _value(params, path), decode_value(header)
+    if value is None:
+        return header is None
+    if text and type(value) in (int, float):
+        text = _NO_FRACTION.sub("", text)
+    return text == _spelt(value)
+
+
+def _value(params: Fields, path: tuple[str, ...]) -> object:
     holder = field(params, "arguments", Fields)
     for key in path[:-1]:
         holder = field(holder, key, Fields)
-    value = field(holder, path[-1], object)
+    return field(holder, path[-1], object)
+
+
+def _spelt(value: object) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, float) and value.is_integer():

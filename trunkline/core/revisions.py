@@ -65,8 +65,20 @@ def askable(capabilities: bytes) -> bytes:
     return jsonrpc.encode(kept)
 
 
-def can_answer(capabilities: bytes, method: str) -> bool:
-    return method in ASKS and f'"{ASKS[method]}"'.encode() in askable(capabilities)
+def lacking(capabilities: bytes, method: str, params: Fields) -> dict[str, object]:
+    """The capability that a client would need to be asked one of `ASKS`. Empty if it has it."""
+    name, feature = ASKS[method], ""
+    declared = jsonrpc.decode(askable(capabilities)).get(name)
+    if name == "elicitation":
+        if field(params, "mode", str) == "url":
+            feature = "url"
+        elif declared:  # To name no mode is to support forms.
+            feature = "form"
+    elif name == "sampling" and any(field(params, key, object) for key in ("tools", "toolChoice")):
+        feature = "tools"
+    if declared is None or (feature and feature not in declared):
+        return {name: {feature: {}} if feature else {}}
+    return {}
 
 
 def signature(server_info: bytes) -> Raw:
@@ -103,6 +115,16 @@ def modernise_error(error: bytes) -> bytes:
         return jsonrpc.encode(fields | {"code": jsonrpc.INVALID_PARAMS})
     if code == _URL_ELICITATION_REQUIRED:
         return jsonrpc.encode(fields | {"code": jsonrpc.NOT_COMPLETED})
+    return error
+
+
+def antiquate_error(error: bytes) -> bytes:
+    """Give a modern server's "resource not found" the code that it had before."""
+    fields = field({"error": Raw(error)}, "error", Fields) or {}
+    if field(fields, "code", int) == jsonrpc.INVALID_PARAMS and "uri" in (
+        field(fields, "data", Fields) or ()
+    ):
+        return jsonrpc.encode(fields | {"code": jsonrpc.RESOURCE_NOT_FOUND})
     return error
 
 

@@ -1,6 +1,7 @@
 """Decides where a request goes, and whether this caller may send it there."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from trunkline.core import jsonrpc, topics, uris
@@ -62,9 +63,17 @@ def owner(view: View, destination: Destination, identity: str) -> str:
     if not destination.shelf.hosted:
         return f"{view.settings.node_name}/connector"
     replicas = view.catalogue.hosted[destination.shelf.server]
-    if len(replicas) == 1:
-        return next(iter(replicas))
-    return max(replicas, key=lambda source: hashlib.md5(f"{source}\0{identity}".encode()).digest())
+    return next(iter(replicas)) if len(replicas) == 1 else _pick(replicas, identity)
+
+
+def watcher(view: View, session: str) -> str:
+    """The connector that keeps a session's subscriptions to devices. Every node picks the same."""
+    connectors = {source for source in view.catalogue.members if source.endswith("/connector")}
+    return _pick(connectors | {f"{view.settings.node_name}/connector"}, session)
+
+
+def _pick(sources: Iterable[str], key: str) -> str:
+    return max(sources, key=lambda source: hashlib.md5(f"{source}\0{key}".encode()).digest())
 
 
 def _named(view: View, method: str, name: str, holder: Fields) -> Destination:

@@ -77,18 +77,30 @@ def _modern_caller(meta: Fields, identity: str) -> wire.Caller:
 
 def check_version(version: str) -> None:
     if version != MODERN:
-        data = {"supported": revisions.SUPPORTED, "requested": version[:100]}
-        raise RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version", data)
+        raise unsupported(version)
 
 
-def check_header(headers: dict[bytes, bytes], name: str, expected: str | None) -> None:
-    """A modern request's header must say what its body does."""
+def unsupported(version: str) -> RpcError:
+    data = {"supported": revisions.SUPPORTED, "requested": version[:100]}
+    return RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version", data)
+
+
+def check_header(headers: dict[bytes, bytes], name: str, expected: str) -> None:
+    """A modern request's header must say what its body does. Only `Mcp-Name` may be in base64."""
     found = headers.get(name.lower().encode())
-    if mirror.decode_value(found) != expected or (found is None) != (expected is None):
-        what = "is missing" if found is None else "does not match the body"
-        raise RpcError(jsonrpc.HEADER_MISMATCH, f"Header mismatch: {name} {what}")
+    if not (
+        mirror.decode_value(found) == expected if name == "Mcp-Name" else found == expected.encode()
+    ):
+        raise _mismatch(name, found)
 
 
 def check_mirrors(offer: Offer, tool: str, params: Fields, headers: dict[bytes, bytes]) -> None:
     for name, path in offer.mirrors.get(tool, ()):
-        check_header(headers, f"Mcp-Param-{name}", mirror.argument(params, path))
+        found = headers.get(f"mcp-param-{name}".lower().encode())
+        if not mirror.repeats(found, params, path):
+            raise _mismatch(f"Mcp-Param-{name}", found)
+
+
+def _mismatch(name: str, found: bytes | None) -> RpcError:
+    what = "is missing" if found is None else "does not match the body"
+    return RpcError(jsonrpc.HEADER_MISMATCH, f"Header mismatch: {name} {what}")

@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 MAX_QUESTIONS = 1024  # Unanswered, for one owner.
 MAX_INPUTS = 32  # Questions in one round of one call.
 MAX_ROUNDS = 16
+BURST = 0.05  # Questions that come within this time of the first make one round.
 STATE_PREFIX = "trunkline-parked:"
+WITHDRAWN = "notifications/cancelled"  # As an `Ask`'s method, it takes that handle's back.
 
 
 def on_request(session: Session, message: Message, cause: bytes) -> None:
@@ -45,17 +47,44 @@ def on_request(session: Session, message: Message, cause: bytes) -> None:
     try:
         if job is None and not session.sole_session:
             raise RpcError(jsonrpc.INTERNAL_ERROR, "The gateway cannot tell which client to ask.")
-        if not revisions.can_answer(
-            job.call.caller.capabilities if job else session.declared, method
-        ):
+        if method not in revisions.ASKS:
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"The client does not support {method[:80]}.")
+        capabilities = job.call.caller.capabilities if job else session.declared
+        if lacked := revisions.lacking(capabilities, method, params):
+            if job:
+                job.lacked = lacked
+            why = f"The client does not support {method}: it has not declared {_spelt(lacked)}."
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, why)
         if job and job.call.caller.version == MODERN:
             job.inputs = job.inputs or Parking(job)
-            job.inputs.add(method, params, settle)
+            job.inputs.add(request_id, method, params, settle)
         else:
-            _ask(session, job, method, params, settle)
+            _ask(session, job, method, params, settle, request_id)
     except RpcError as error:
         settle(True, error.body())
+
+
+def withdraw(session: Session, request_id: bytes) -> None:
+    """A legacy server no longer wants an answer."""
+    questions = session.desk.questions
+    for handle, question in questions.items():
+        if question.session is session and question.request_id == request_id != b"":
+            del questions[handle]
+            _put(session, question.job, handle, WITHDRAWN, b"")
+            return
+    for job in session.running.values():
+        if job.inputs is not None:
+            job.inputs.withdraw(request_id)
+
+
+def for_want(job: Job) -> bytes:
+    """The error for a modern caller, if a legacy server fails after it could not ask."""
+    cause = f"{job.session.label} failed, as the client has not declared {_spelt(job.lacked)}."
+    return RpcError(jsonrpc.MISSING_CAPABILITY, cause, {"requiredCapabilities": job.lacked}).body()
+
+
+def _spelt(capabilities: object) -> str:
+    return jsonrpc.encode(capabilities).decode()
 
 
 def _ask(
@@ -64,21 +93,25 @@ def _ask(
     method: str,
     params: Fields,
     settle: Callable[[bool, bytes], object],
+    request_id: bytes = b"",
 ) -> str:
     desk, handle = session.desk, secrets.token_urlsafe(12)
     if len(desk.questions) >= MAX_QUESTIONS:
         raise RpcError(jsonrpc.INTERNAL_ERROR, "Too many requests are waiting for clients.")
     expires = desk.clock() + INPUT_TIMEOUT
-    desk.questions[handle] = Question(session, job, expires, settle)
+    desk.questions[handle] = Question(session, job, expires, settle, request_id)
     if job:
         job.deadline = max(job.deadline, expires)
-        caller = job.call.caller
-        job.edge.send(wire.Ask(job.call.id, caller.session, handle, method, jsonrpc.encode(params)))
-    else:
-        desk.broadcast(
-            wire.Ask(0, session.sole_session or "", handle, method, jsonrpc.encode(params))
-        )
+    _put(session, job, handle, method, jsonrpc.encode(params))
     return handle
+
+
+def _put(session: Session, job: Job | None, handle: str, method: str, params: bytes) -> None:
+    if job and job in session.jobs:
+        job.edge.send(wire.Ask(job.call.id, job.call.caller.session, handle, method, params))
+    else:
+        client = job.call.caller.session if job else session.sole_session
+        session.desk.broadcast(wire.Ask(0, client or "", handle, method, params))
 
 
 class Parking:
@@ -92,14 +125,20 @@ class Parking:
         self._state = ""  # Set while no request of the caller's is open.
         self._reply: Message | None = None
 
-    def add(self, method: str, params: Fields, settle: Callable[[bool, bytes], None]) -> None:
+    def add(
+        self, request_id: bytes, method: str, params: Fields, settle: Callable[[bool, bytes], None]
+    ) -> None:
+        key = _key(request_id)
+        if key in self._open:
+            raise RpcError(jsonrpc.INVALID_REQUEST, "A request with this id is still open.")
         if len(self._open) >= MAX_INPUTS or len(self._desk.parked) >= MAX_QUESTIONS:
             raise RpcError(jsonrpc.INTERNAL_ERROR, "Too many requests are waiting for clients.")
         params.pop("elicitationId", None)
-        key = f"{revisions.ASKS[method]}-{next(self._desk.ids)}"
         self._open[key] = {"method": method, "params": params}, settle
-        if not self._state:
-            self._park()
+        self._desk.later(BURST, self._park)
+
+    def withdraw(self, request_id: bytes) -> None:
+        self._open.pop(_key(request_id), None)
 
     @property
     def answered(self) -> bool:
@@ -122,7 +161,7 @@ class Parking:
             self._open.pop(key)[1](False, bytes(responses[key]))
         if self._reply:
             job.session.finish(job, self._reply)
-        elif self._open:
+        else:
             self._park()
 
     def abandon(self) -> None:
@@ -133,7 +172,9 @@ class Parking:
 
     def _park(self) -> None:
         job = self._job
-        self._state = STATE_PREFIX + secrets.token_urlsafe(18)
+        if self._state or not self._open:
+            return
+        self._state = f"{STATE_PREFIX}{self._desk.source}:{secrets.token_urlsafe(18)}"
         self._desk.parked[self._state] = job
         result = {
             "resultType": "input_required",
@@ -149,6 +190,17 @@ class Parking:
         del self._desk.jobs[job.edge, job.call.id]
         job.edge, job.call, job.deadline = edge, call, deadline
         self._desk.jobs[edge, call.id] = job
+
+
+def _key(request_id: bytes) -> str:
+    """A question keeps the name that its server gave it."""
+    return field({"id": Raw(request_id)}, "id", str) or request_id.decode()
+
+
+def parker(state: bytes) -> str:
+    """The owner that an encoded `requestState` names, if `resume` would take it there."""
+    opening = b'"' + STATE_PREFIX.encode()
+    return state[len(opening) :].rpartition(b":")[0].decode() if state.startswith(opening) else ""
 
 
 def resume(desk: Desk, edge: Edge, call: wire.Call) -> bool:
@@ -201,9 +253,12 @@ class Gathering:
                 raise RpcError(0, f"{session.label} asks for input without end.")
             for key, request in requests.items():
                 method = field(request, "method", str) or ""
-                if not revisions.can_answer(job.call.caller.capabilities, method):
+                params, declared = (
+                    field(request, "params", Fields) or {},
+                    job.call.caller.capabilities,
+                )
+                if method not in revisions.ASKS or revisions.lacking(declared, method, params):
                     raise RpcError(0, f"{session.label} needs {method[:80]}; this client lacks it.")
-                params = field(request, "params", Fields) or {}
                 if field(params, "mode", str) == "url":
                     params.setdefault("elicitationId", raw(secrets.token_hex(8)))
                 self._handles[key] = _ask(session, job, method, params, partial(self._settle, key))

@@ -46,6 +46,7 @@ class Job:
         "deadline",
         "edge",
         "inputs",
+        "lacked",
         "progress_token",
         "sent",
         "session",
@@ -59,6 +60,7 @@ class Job:
         self.wire_id = b""  # Its id toward the server, while the server has it.
         self.progress_token = b""  # The caller's own.
         self.inputs: Any = None  # The state of an exchange with the caller: see asking.py.
+        self.lacked: object = None  # The capability for want of which a question was refused.
 
     @property
     def answered(self) -> bool:
@@ -73,16 +75,18 @@ class Question(NamedTuple):
     job: Job | None
     expires: float
     settle: Callable[[bool, bytes], object]
+    request_id: bytes  # A legacy server's own.
 
 
 class Desk:
     def __init__(
         self,
+        source: str,
         clock: Callable[[], float],
         later: Callable[[float, Callable[[], object]], Callable[[], object]],
         broadcast: Callable[[wire.Message], object],
     ) -> None:
-        self.clock, self.later, self.broadcast = clock, later, broadcast
+        self.source, self.clock, self.later, self.broadcast = source, clock, later, broadcast
         self.ids = itertools.count(1)  # Never used twice, so a late reply finds no other call.
         self.jobs: dict[tuple[Edge, int], Job] = {}
         self.questions: dict[str, Question] = {}  # By handle.

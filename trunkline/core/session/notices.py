@@ -9,6 +9,7 @@ from msgspec import Raw
 from trunkline.core import jsonrpc, revisions, wire
 from trunkline.core.jsonrpc import Fields, Message, field
 from trunkline.core.revisions import LOG_LEVELS, MODERN
+from trunkline.core.session import asking
 
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
@@ -35,8 +36,10 @@ def on_notification(session: Session, message: Message, cause: bytes) -> None:
             session.watching.on_acknowledged(subscription, params)
         case "notifications/resources/updated":
             session.watching.on_updated(params)
-        case "notifications/cancelled":
+        case "notifications/cancelled" if session.version == MODERN:
             session.watching.on_cancelled(bytes(params.get("requestId", b"")))
+        case "notifications/cancelled":
+            asking.withdraw(session, bytes(params.get("requestId", b"")))
         case _ if method.endswith("/list_changed"):
             session.on_lists_changed()
             _tell_own_callers(session, method, params)

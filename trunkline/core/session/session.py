@@ -319,8 +319,11 @@ class Session(ABC):
         call, result = job.call, message.result
         version = call.caller.version
         if result is None:
-            error = bytes(message.error)
-            body = revisions.modernise_error(error) if version == MODERN else error
+            body = bytes(message.error)
+            if version == MODERN:
+                body = asking.for_want(job) if job.lacked else revisions.modernise_error(body)
+            elif self.version == MODERN and call.method == "resources/read":
+                body = revisions.antiquate_error(body)
             job.edge.send(wire.Reply(call.id, wire.Status.ERROR, body))
             return
         if version == MODERN:

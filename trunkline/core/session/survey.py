@@ -56,7 +56,7 @@ class Survey:
 
     def _ask(self, cursor: str | None) -> None:
         if self._methods:
-            params = {"cursor": cursor} if cursor else {}
+            params = {} if cursor is None else {"cursor": cursor}
             self._session.request(self._methods[0], params, self._on_page)
         else:
             self._done(self._items, "")
@@ -70,15 +70,20 @@ class Survey:
         else:
             page = jsonrpc.decode_fields(reply.body)
             found = field(page, revisions.LISTS[method][0], list[Raw])
-            self._items.setdefault(method, []).extend(found or ())
             self._pages, self._bytes = self._pages + 1, self._bytes + len(reply.body)
             cursor = field(page, "nextCursor", str)
+            # An empty cursor is a cursor since 2026-07-28, yet some servers end a list with it.
+            if "" in self._cursors and cursor in self._cursors:
+                found, cursor = [], None
+            elif not cursor and self._session.version != revisions.MODERN:
+                cursor = None
+            self._items.setdefault(method, []).extend(found or ())
             problem = "the reply holds no list" if found is None else ""
             if cursor in self._cursors or self._pages > MAX_PAGES or self._bytes > MAX_BYTES:
                 problem = f"it goes on past {MAX_PAGES} pages or {MAX_BYTES >> 20} MiB, or loops"
         if self._session.closed or (problem and method == "tools/list"):
             self._done(self._items, f"{method} failed: {problem}")
-        elif cursor and not problem:
+        elif cursor is not None and not problem:
             self._cursors.add(cursor)
             self._ask(cursor)
         else:
