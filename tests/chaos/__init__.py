@@ -1,0 +1,1 @@
+"""Faults and churn under verified load: `python -m tests.chaos`."""
