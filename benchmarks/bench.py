@@ -176,7 +176,8 @@ class Bench:
                     raise CallError(next(iter(run.errors)))
                 scores.append((peer, _score(getattr(run, by), by)))
             except FAULTS as error:
-                self.outcome.notes.append(f"{peer.name} is left out, as calls failed: {error}")
+                cause = str(error).removeprefix(f"{peer.name}: ")[:160]
+                self.outcome.notes.append(f"{peer.name} is left out, as calls failed: {cause}")
         if peers and not scores:
             raise CallError("no peer could do this work")
         best = max((score for _, score in scores), default=0)
@@ -194,7 +195,8 @@ class Bench:
         processes = usage.members(contestant.program.roots)
         calls = len(tally.latencies)
         if not calls or (tally.errors and isinstance(contestant.program, Trunkline)):
-            raise CallError(f"{contestant.name}: {dict(tally.errors.most_common(2))}")
+            causes = "; ".join(f"{cause} ({n} times)" for cause, n in tally.errors.most_common(2))
+            raise CallError(f"{contestant.name}: {causes}")
         split: Counter[str] = Counter()
         for pid, used in usage.cpu(processes).items():
             split[processes[pid]] += round((used - before.get(pid, 0)) * 1e9)

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 import grpc
-from mcp_grpc_transport_proto import mcp_messages_pb2 as pb
+from mcp_grpc_transport_proto import mcp_messages_pb2 as pb  # type: ignore[import-untyped]
 
 from benchmarks.echo.stdio import ECHO_SCHEMA
 

@@ -72,7 +72,7 @@ def commands(bench: Bench) -> Iterator[Figure]:
         "tools",
         "call echo__echo text=hello",
         "check",
-        "explain echo:echo",
+        "explain echo:echo --claim sub=ann",
         "token",
         "connect cursor",
         "logs --no-follow",

@@ -36,22 +36,26 @@ def gate(bench: Bench) -> Iterator[Figure]:
 
 def connect(bench: Bench) -> Iterator[Figure]:
     """Connections to the gate (here, a call is a CONNECT), where only the last rule matches."""
-    contestants = []
-    for count in 1, 1000:
-        conditions = [_MISSES[n % len(_MISSES)].format(n=n) for n in range(count - 1)]
+    kinds = {
+        "one rule": [],
+        "1,000 plain rules": [_MISSES[0].format(n=n) for n in range(999)],
+        "1,000 rules with functions": [_MISSES[n % len(_MISSES)].format(n=n) for n in range(999)],
+    }
+    alone, together = [], []
+    for label, conditions in kinds.items():
         rules = [
             {"condition": f"select * where {condition}", "server_name_filters": ["home/#"]}
             for condition in (*conditions, "keepalive > 0")
         ]
         config = {"broker_suggested_server_name_filters": {"load_file": "filters.json"}}
         gateway = bench.trunkline(config, {"filters.json": rules})
-        for at_once in 1, CONNECTIONS:
-            name = f"Trunkline, {count:,} rules, {at_once} at once"
-            contestants.append(
-                Contestant(name, gateway, partial(connects, gateway.mqtt_port, at_once))
-            )
-    one, one_together, many, many_together = bench.contest(contestants)
-    added = [slow.p50 - fast.p50 for slow, fast in zip(many.runs, one.runs, strict=True)]
-    yield Figure("1,000 rules, time added to a connect", "ms", added, at_most(1))
-    yield Figure("Connects, one rule", "a second", one_together.values("rate"))
-    yield Figure("Connects, 1,000 rules", "a second", many_together.values("rate"))
+        load = partial(connects, gateway.mqtt_port)
+        alone.append(Contestant(label, gateway, partial(load, 1)))
+        name = f"{label}, {CONNECTIONS} at once"
+        together.append(Contestant(name, gateway, partial(load, CONNECTIONS)))
+    one, *others = bench.contest(alone)
+    for many in others:
+        added = [slow.p50 - fast.p50 for slow, fast in zip(many.runs, one.runs, strict=True)]
+        yield Figure(f"Time added to a connect by {many.name}", "ms", added, at_most(1))
+    for series in bench.contest(together[::2]):
+        yield Figure(f"Connects, {series.name}", "a second", series.values("rate"))
