@@ -28,7 +28,10 @@ class Arrivals:
         self.turned_away = 0  # For want of room.
         self._resting: dict[Key, Publish | None] = {}  # With the latest presence since.
         self._refused: set[Key] = set()
-        upstreams = fleet.process.settings.upstreams.values()
+        self.reload()
+
+    def reload(self) -> None:
+        upstreams = self._fleet.process.settings.upstreams.values()
         self._configured = {name for up in upstreams for name in (up.server_name, up.alias)}
 
     def is_reserved(self, key: Key) -> bool:

@@ -66,6 +66,7 @@ class Fleet(Owner):
         self.scope.every(min(SWEEP, process.settings.device_idle_timeout / 2), self._sweep)
 
     def reload(self) -> None:
+        self.arrivals.reload()
         self._builtin.reload()
 
     def status(self) -> dict[str, Any]:

@@ -62,7 +62,10 @@ class Listings:
                 raise ValueError(f"its lists are larger than {MAX_DEVICE_BYTES >> 20} MiB")
             if self._bytes + size > MAX_FLEET_BYTES:
                 raise ValueError(f"the fleet's lists are larger than {MAX_FLEET_BYTES >> 20} MiB")
-            stock = Stock(_admit(lists, hello, dialect), source, lists)
+            try:
+                stock = Stock(_admit(lists, hello, dialect), source, lists)
+            except RecursionError:
+                raise ValueError("its lists are nested too deeply") from None
         return self._hold(stock)
 
     def adopt(self, digest: str, listing: Listing) -> Stock:

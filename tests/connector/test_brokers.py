@@ -144,6 +144,27 @@ def test_calls_wait_with_us_while_the_broker_is_frozen(broker, mcp):
         assert refused not in sent
 
 
+def test_a_call_stuck_in_our_buffer_is_discarded_at_its_deadline(tmp_path):
+    with (
+        Mosquitto(tmp_path) as broker,
+        Tree(tmp_path, direct(broker), only=DIRECT) as tree,
+        Puppet(broker.port, "z1", "icy") as device,
+    ):
+        mcp = Mcp(tree.url)
+        listed(mcp, "icy__echo")
+        mcp.text("icy__echo", target="z1")
+        arguments = {"target-mqtt-client-id": "z1", "pad": "x" * 12 * 2**20}
+        broker.process.send_signal(signal.SIGSTOP)
+        try:
+            params = {"name": "icy:echo", "arguments": arguments, "timeout": 1000}
+            assert mcp.result("tools/call", params)["isError"]
+            eventually(lambda: "stopped answering" in tree.logs("connector"))
+        finally:
+            broker.process.send_signal(signal.SIGCONT)
+        eventually(lambda: mcp.text("icy__echo", target="z1"))
+        assert not any(b"pad" in heard.payload for heard in device.heard)
+
+
 def test_all_is_rebuilt_after_the_broker_restarts(tree, broker, mcp):
     with Puppet(broker.port, "r1", "back") as back, Puppet(broker.port, "r2", "back"):
         eventually(lambda: devices(tree).keys() >= {"r1", "r2"})

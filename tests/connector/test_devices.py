@@ -18,7 +18,10 @@ from tests.connector.parts import (
 )
 from tests.doubles import ErlangDevice, TypeScriptDevice
 from tests.harness import MODERN, Mcp, Tree, eventually
+from trunkline.core import uris
 from trunkline.mesh.query import query
+from trunkline.sim import Device
+from trunkline.tools import ToolType
 
 CONFIG = """
 tool_modules = [mcp_bridge_tools_clients]
@@ -210,8 +213,8 @@ def test_erlang_is_spared_what_would_crash_it(tree):
     with ErlangDevice("erl", f"mqtt://127.0.0.1:{tree.mqtt_port}", name="erl") as device:
         mcp = Mcp(f"{tree.url}/erl")
         listed(Mcp(tree.url), "erl__status")
-        uri = {"uri": "device://erl/erl/file:///x"}
-        assert "error" in mcp.request("resources/subscribe", uri)
+        refused = mcp.request("resources/subscribe", {"uri": uris.qualify("erl", "x://y", "erl")})
+        assert "does not support resources/subscribe" in refused["error"]["message"]
         mcp.request("logging/setLevel", {"level": "debug"})
         assert mcp.text("status", target="erl") == "well"
         assert device.crashed is None
@@ -270,3 +273,18 @@ def test_the_tools_stay_listed_while_the_connector_restarts(tree, mcp):
         while outcome(mcp.call("kept__echo", target="k1")) != "ok":
             assert "kept__echo" in mcp.tools() and time.monotonic() < deadline
         assert len(device.got("tools/call")) == 1
+
+
+def test_a_devices_resource_is_watched_again_after_the_broker_restarts(tree):
+    tools = ToolType("gauge")
+    tools.tool(name="read")(lambda: "5")
+    tools.resource("gauge://level", name="level")(lambda: "5")
+    with Device("g1", tools, f"mqtt://127.0.0.1:{tree.mqtt_port}") as device:
+        mcp = Mcp(tree.url)
+        eventually(lambda: "gauge://level" in str(mcp.result("resources/templates/list")))
+        uri = uris.qualify("gauge", "gauge://level", "g1")
+        assert mcp.result("resources/subscribe", {"uri": uri}) == {}
+        (before,) = [session for session in tools.sessions if session.subscriptions]
+        tree.kill("broker")
+        eventually(lambda: any(s.subscriptions and s is not before for s in tools.sessions))
+        assert mcp.text("gauge__read", target="g1") == "5" and device.calls == [("read", {})]

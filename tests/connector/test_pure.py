@@ -183,6 +183,11 @@ def test_too_many_tools_are_refused():
     assert not roster.records
 
 
+def test_lists_that_are_nested_too_deeply_are_refused():
+    with pytest.raises(ValueError, match="nested too deeply"):
+        listings.Listings(lambda *_: None).take((("tools/list", b"[" * 50_000 + b"]" * 50_000),))
+
+
 def test_surveys_keep_their_rate_and_start_with_the_newest_of_each_type():
     class Timers:
         now, due = 0.0, None
