@@ -7,6 +7,7 @@ import sys
 import pytest
 from paho.mqtt.client import CallbackAPIVersion, Client, MQTTv5
 
+from tests.gate.certificates import Authority
 from tests.harness import Mosquitto, Tree, eventually, free_port
 from trunkline.cli.diagnose import broker, probe
 from trunkline.core.settings import Settings
@@ -64,25 +65,28 @@ def test_a_tree_with_many_faults(tmp_path):
     assert "jwks_uri" in only(findings, "JWKS", "failed")["fix"]
     assert "Cursor" in only(findings, "tools", "warning")["detail"]
     assert "lamp-1" in only(findings, "recently refused", "warning")["detail"]
-    assert "init --lan" in only(findings, "devices", "warning")["fix"]
+    assert "0.0.0.0 in mqtt_address" in only(findings, "devices", "warning")["fix"]
     assert "proxy" in only(findings, "public_url", "warning")["fix"]
     for check in "topics", "retained messages", "wills", "upstream-tools", "HTTP endpoint":
         only(findings, check, "ok")
     assert "licence key" in text
-    assert not {"\x1b", "hush-hush"} & {*text, *text.split()}
+    assert "\x1b" not in text
+    assert "hush" not in text
 
 
 def test_a_node_that_does_not_run(tmp_path):
     config = f"""
     broker_url = "mqtt://me:hush-hush@127.0.0.1:{free_port()}"
-    stdio_servers.lost.command = no-such-program
+    mcp_servers_file = mcp.json
     """
-    tree = Tree(tmp_path, config)
+    servers = {"lost": {"command": "no-such-program"}, "odd": {"command": "${input:key}"}}
+    tree = Tree(tmp_path, config, {"mcp.json": {"mcpServers": servers}})
     with socket.create_server(("127.0.0.1", tree.mqtt_port)):
         findings = examine(tree)
     assert "trunkline run" in only(findings, "processes", "failed")["fix"]
     assert "mqtt_address" in only(findings, "ports", "failed")["fix"]
     assert "no-such-program" in only(findings, "upstream-lost", "failed")["detail"]
+    assert "input" in only(findings, "upstreams", "failed")["detail"]
     assert "Start the broker" in only(findings, "broker", "failed")["fix"]
     assert "hush" not in json.dumps(findings)
 
@@ -129,3 +133,13 @@ def test_a_port_that_never_answers(monkeypatch):
     monkeypatch.setattr(probe, "PATIENCE", 0.3)
     with socket.create_server(("127.0.0.1", port := free_port())):
         assert "no answer" in results(f"mqtt://127.0.0.1:{port}")["broker"].detail
+
+
+def test_a_broker_behind_tls(tmp_path):
+    authority, port = Authority(tmp_path), free_port()
+    own = authority.issue("broker")
+    config = f"allow_anonymous true\nlistener {port} 127.0.0.1\ncertfile {own}\nkeyfile {own}"
+    with Mosquitto(tmp_path, config):
+        url = f"mqtts://127.0.0.1:{port}"
+        assert "broker_cafile" in results(url)["broker"].fix
+        assert results(url, broker_cafile=authority.file)["wills"].result == "ok"

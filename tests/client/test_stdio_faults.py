@@ -3,12 +3,13 @@
 import json
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from tests.client.parts import OUTCOME, Stdio
-from tests.harness import eventually, free_port
+from tests.harness import free_port
 
 EVENTS = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 
@@ -32,6 +33,9 @@ class Faulty(BaseHTTPRequestHandler):
         if message["method"] == "initialize":
             server.session = f"session-{len(server.ran)}"
             return self.answer(message, {"protocolVersion": "2025-03-26"})
+        if message["method"] == "tools/list":  # Empty at first, as devices have yet to reconnect.
+            names, server.session = ["fine", "cancelled"] * bool(server.session), "started"
+            return self.answer(message, {"tools": [{"name": name} for name in names]})
         if self.headers["mcp-session-id"] not in (None, server.session):
             return self.respond(404)
         server.ran.append(name)
@@ -125,18 +129,20 @@ def test_a_call_that_failed_or_was_cancelled_is_not_sent_when_the_gateway_comes(
     with ThreadingHTTPServer(("127.0.0.1", port := free_port()), Faulty, False) as server:
         server.ran, server.ended, server.session = [], [], ""
         url = f"http://127.0.0.1:{port}"
-        with Stdio("--url", url, "--wait", 0) as hasty, Stdio("--url", url, "--wait", 60) as client:
+        with Stdio("--url", url, "--wait", 0) as hasty:
             assert hasty.open()["result"]["capabilities"]["tools"] == {"listChanged": True}
             assert outcome(hasty, "failed") == "not_sent"
             assert hasty.ask(1, "tools/list")["error"]["data"] == {OUTCOME: "not_sent"}
+        with Stdio("--url", url, "--wait", 60) as client:
             client.send(1, "tools/call", name="cancelled")
             client.send(2, "tools/call", name="fine")
             client.send(None, "notifications/cancelled", requestId=1)
             client.ask(3, "ping")
+            time.sleep(1)  # For both to find nobody there.
             server.server_bind()
             server.server_activate()
             threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
             assert client.expect(id=2)["result"] == {"content": []}
-            eventually(lambda: server.session)
+            assert server.session == "started"
         server.shutdown()
     assert (server.ran, client.unread) == (["fine"], [])

@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from math import inf
 from typing import TypeVar
 
 import click
@@ -181,16 +182,28 @@ class Bridge:
             revisions.modernise(result, request.method, signed)
             return jsonrpc.response(request.id, jsonrpc.encode(result))
 
-    def _patiently(self, request: Pending, attempt: Callable[[], T], most: float = 3600) -> T:
-        """Wait for a gateway that takes no connections."""
-        deadline = request.arrived + min(self._wait, most)
+    def _patiently(self, request: Pending, attempt: Callable[[], T], most: float = inf) -> T:
+        """Wait for a gateway that takes no connections, and then for a call's tool to be back."""
+        deadline, waited = request.arrived + min(self._wait, most), False
         while True:
             try:
+                if waited and request.method == "tools/call" and not self._tool(request):
+                    raise Unreachable("not_sent", "The gateway has started, without this tool.")
                 return attempt()
             except Unreachable:
                 if request.cancelled or time.monotonic() + FIRST_PAUSE > deadline:
                     raise
+            waited = True
             time.sleep(FIRST_PAUSE)
+
+    def _tool(self, request: Pending) -> requests.Json | None:
+        """How the gateway lists the tool of a call that has yet to run."""
+        name = field(request.params, "name", str) or ""
+        try:
+            return requests.find_tool(self._gateway, requests.all_tools(self._gateway), name)
+        except Failed as error:
+            error.outcome = "not_sent"
+            raise
 
     def _in_session(self, request: Pending) -> Received:
         session = self._session
@@ -214,12 +227,9 @@ class Bridge:
         reply = self._post(request, headers)
         if request.method == "tools/call" and _code(reply.message) == jsonrpc.HEADER_MISMATCH:
             name = field(request.params, "name", str) or ""
-            try:
-                tool = requests.find_tool(self._gateway, requests.all_tools(self._gateway), name)
-            except Failed:
-                return reply
-            if mirrors := requests.mirrors_of(tool):
-                self._mirrors[name] = mirrors
+            with suppress(Failed):
+                if mirrors := requests.mirrors_of(self._tool(request)):
+                    self._mirrors[name] = mirrors
             if not self._headers(request).items() <= headers.items():
                 return self._post(request, self._headers(request))
         return reply

@@ -44,7 +44,7 @@ class Failed(OSError):
 
 
 class Unreachable(Failed):
-    """No connection could be made."""
+    """The gateway is not there yet; nothing was sent."""
 
 
 class Address(NamedTuple):
