@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,17 +17,15 @@ from trunkline.cli.client.options import Choice
 from trunkline.cli.client.requests import all_tools, ask, find_tool
 from trunkline.cli.client.results import lines, text_of
 from trunkline.cli.common import Failure, config_option
+from trunkline.cli.init import free_port
 from trunkline.cli.run import serve
 from trunkline.core.names import TARGET, safe_name
 from trunkline.core.settings import Settings
-from trunkline.core.settings.kinds import SettingError
 from trunkline.core.settings.upstreams import StdioServer
 from trunkline.demo import NOTES_SERVER, lamp, thermostat
-from trunkline.net.bind import bind
 from trunkline.sim import Device
 
 LISTING_TIMEOUT = 30.0
-SPARE_PORTS = 100
 _LAMP, _TOOL, _PERCENT = "lamp-1", "set_brightness", 40
 
 
@@ -69,22 +66,12 @@ def command(path: Path | None) -> None:
 def _on_free_ports(settings: Settings) -> Settings:
     """An address that the user chose stays as it is."""
     if settings.listening_address == Settings.listening_address:
-        port = _free_port(settings.listener.port, "MCP clients")
+        port = free_port(settings.listener.port, "MCP clients")
         settings = replace(settings, listening_address=f"http://127.0.0.1:{port}/mcp")
     if settings.mqtt_address == Settings.mqtt_address:
-        port = _free_port(settings.mqtt_listeners[0].port, "devices")
+        port = free_port(settings.mqtt_listeners[0].port, "devices")
         settings = replace(settings, mqtt_address=f"mqtt://127.0.0.1:{port}")
     return settings
-
-
-def _free_port(usual: int, users: str) -> int:
-    for port in range(usual, usual + SPARE_PORTS):
-        with suppress(SettingError):
-            bind("port", "127.0.0.1", port).close()
-            if port != usual:
-                click.echo(f"Port {usual} is in use, so {users} connect to port {port}.")
-            return port
-    return usual
 
 
 def _with_notes(settings: Settings) -> Settings:

@@ -65,7 +65,7 @@ def command(path: Path | None, lan: bool) -> None:
     for file in [target, users] if lan else [target]:
         if file.exists():
             raise Failure(f"{file} exists already; edit it, or move it away first")
-    http_port, mqtt_port = _free_port(9998), _free_port(1883)
+    http_port, mqtt_port = free_port(9998, "MCP clients"), free_port(1883, "devices")
     mqtt = (_LAN if lan else _LOCAL).format(port=mqtt_port, file=PASSWORD_FILE)
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(_TEMPLATE.format(http_port=http_port, mqtt=mqtt))
@@ -89,13 +89,13 @@ To give each device a password of its own: trunkline passwd DEVICE_ID""")
     click.echo(f"\nNext: `trunkline run{option}`, then `trunkline connect CLIENT{option}`.")
 
 
-def _free_port(usual: int) -> int:
+def free_port(usual: int, users: str) -> int:
     """The usual port or, if something (a system Mosquitto, say) holds it, one soon after."""
     for port in range(usual, usual + 20):
         with suppress(SettingError):
             bind("port", "127.0.0.1", port).close()
             if port != usual:
-                click.echo(f"Port {usual} is in use, so this configuration takes {port}.")
+                click.echo(f"Port {usual} is in use, so {users} connect to port {port}.")
             return port
     return usual
 
