@@ -26,13 +26,16 @@ def refuse(responder: Responder, status: int, headers: bytes, error: RpcError) -
 
 
 class Response:
-    """The response to one POST: plain JSON, unless something has to go ahead of it."""
+    """The response to one POST: plain JSON, unless something has to go ahead of it.
 
-    __slots__ = ("_connection", "_visit", "headers", "modern")
+    Once it is finished it writes nothing: the connection may be serving another caller by then.
+    """
+
+    __slots__ = ("_connection", "_finished", "_visit", "headers", "modern")
 
     def __init__(self, connection: Connection, visit: Visit) -> None:
         self._connection, self._visit, self.modern = connection, visit, False
-        self.headers = visit.cors
+        self.headers, self._finished = visit.cors, False
         connection.on_slow = self.stream
 
     def stream(self) -> bool:
@@ -41,13 +44,13 @@ class Response:
         return self._visit.takes_events
 
     def send(self, data: bytes) -> bool:
-        if self._connection.stream.closed or not self.stream():
+        if self._finished or self._connection.stream.closed or not self.stream():
             return False
         self._connection.event(data)
         return True
 
     def finish(self, data: bytes, code: int = 0) -> None:
-        connection = self._connection
+        connection, self._finished = self._connection, True
         status = _MODERN_STATUS.get(code, 200) if self.modern else 200
         if not connection.streaming:
             if code == jsonrpc.OVERLOADED:
