@@ -115,6 +115,11 @@ def test_who_gives_way_at_the_cap():
     assert gives_way({ann1: 0, ann2: OWN_IDLE}, bob) == ann2  # She has more than her share.
 
 
+def test_a_modern_server_is_never_split_by_capabilities():
+    asker = Who("ann", "s", capabilities=b'{"roots":{}}')
+    assert Policy("identity", 32, asks=True).seat(asker, True) == Seat("ann")
+
+
 def test_one_instance_at_most_is_never_split_by_capabilities():
     asker = Who("ann", "s", capabilities=b'{"roots":{}}')
     assert Policy("shared", 1, asks=True).seat(asker, False) == Seat(None)

@@ -44,11 +44,9 @@ class Policy(NamedTuple):
         session = caller.session if caller.version != MODERN else ""
         if session and self.isolation == "session":
             return Seat(caller.identity, session, capabilities)
-        if capabilities != _NOTHING and self.max_instances > 1:
-            if session:
-                return Seat(caller.identity, session, capabilities)
-            if not server_is_modern:
-                return Seat(caller.identity, None, capabilities)
+        # A modern server's questions come in its results, so they need no instance to tell whose.
+        if capabilities != _NOTHING and self.max_instances > 1 and not server_is_modern:
+            return Seat(caller.identity, session or None, capabilities)
         return Seat(None if self.isolation == "shared" else caller.identity)
 
 
