@@ -30,6 +30,11 @@ if (steps.includes("elicitation")) {
 const Transport = revision === "2024-11-05" ? SSEClientTransport : StreamableHTTPClientTransport;
 const transport = new Transport(new URL(url), { requestInit: { headers } });
 await client.connect(transport);
+if (transport instanceof SSEClientTransport) {
+  // The SDK drops progress that it reads in the same chunk as the result, as a busy machine may.
+  const deliver = transport.onmessage;
+  transport.onmessage = (...message) => setImmediate(deliver, ...message);
+}
 
 const call = async (name, args = {}, options = {}) =>
   (await client.callTool({ name: prefix + name, arguments: args }, options)).content[0]?.text;
