@@ -18,6 +18,7 @@ from trunkline.actors.base import Actor
 from trunkline.core import jsonrpc, wire
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.metrics import Sample
+from trunkline.core.rates import RateLimiter
 from trunkline.core.revisions import MODERN
 from trunkline.core.session import asking
 from trunkline.core.session.desk import Desk, Edge, Local
@@ -29,6 +30,7 @@ MAX_CLIENTS = 20_000  # Those with a subscription or a log level.
 MAX_SUBSCRIPTIONS = 1000  # Of one client.
 CLIENT_IDLE = 1800.0  # Without a call or an open stream.
 DRAIN_TIME = 10.0
+MAX_LOGGED = 20  # Failed calls a second. The audit has them all.
 
 Place = tuple[str, str, str]  # Server, target and URI.
 
@@ -61,7 +63,10 @@ class Owner(Actor, ABC):
         """These clients have a stream open, so what serves them alone is not idle."""
 
     def open(self) -> None:
-        self.desk = Desk(self.process.source, time.monotonic, self.scope.later, self._broadcast)
+        self.desk = Desk(
+            self.process.source, time.monotonic, self.scope.later, self._broadcast, self._fail
+        )
+        self._log_limit = RateLimiter(MAX_LOGGED)
         self._file = self.process.home.run / f"{self.process.name}.clients"
         self._clients: dict[str, _Client] = {}
         with suppress(OSError, msgspec.DecodeError):
@@ -102,7 +107,7 @@ class Owner(Actor, ABC):
             else:
                 self.session_for(call).submit(edge, call)
         except NotSent as refusal:
-            edge.send(wire.Failed(call.id, "not_sent", str(refusal)))
+            self._fail(edge, call, "not_sent", str(refusal))
 
     def resubscribe(self) -> None:
         """Give the subscriptions of sessions that have ended to their successors."""
@@ -122,6 +127,13 @@ class Owner(Actor, ABC):
         except OSError as error:
             log.warning("state will not outlive this process", file=file.name, cause=str(error))
 
+    def _fail(self, edge: Edge, call: wire.Call, outcome: wire.Outcome, reason: str) -> None:
+        edge.send(wire.Failed(call.id, outcome, reason))
+        if not call.request_id or reason.startswith(wire.BAD_ARGUMENTS):
+            return
+        if self._log_limit.allow("", time.monotonic()):
+            log.warning("call failed", request_id=call.request_id, outcome=outcome, cause=reason)
+
     def _in_flight(self) -> int:
         return sum(not isinstance(job.edge, Local) for job in self.desk.jobs.values())
 
@@ -139,7 +151,7 @@ class Owner(Actor, ABC):
                 edge.send(wire.Reply(call.id, wire.Status.ERROR, error))
                 return
             self._watch(Local(partial(self._on_subscribed, edge, name, place)), call, place)
-            client.subscriptions[place] = replace(call, context=b"")  # It goes to disk.
+            client.subscriptions[place] = _bare(call)
             return
         if call.method == "logging/setLevel":
             client.log_level = self.desk.log_levels[name] = call.name
@@ -212,6 +224,12 @@ class Owner(Actor, ABC):
     def _fail_all(self) -> None:
         for session in {job.session for job in self.desk.jobs.values()}:
             session.abort(f"{session.label} was stopped.")
+
+
+def _bare(call: wire.Call) -> wire.Call:
+    """A subscription is kept, and on disk: so without credentials, and small whatever was sent."""
+    caller, params = replace(call.caller, client=b""), jsonrpc.encode({"uri": call.name})
+    return replace(call, caller=caller, params=params, meta=b"", context=b"")
 
 
 _STATEFUL = frozenset({"resources/subscribe", "resources/unsubscribe", "logging/setLevel"})

@@ -141,6 +141,7 @@ class Dispatcher(Actor):
         try:
             destination = routing.route(view, method, name, params)
         except routing.Unknown as error:
+            exchange.server, exchange.target = error.server, error.target
             board.record(exchange, "denied", error.why)
             raise
         except routing.Misaddressed as error:

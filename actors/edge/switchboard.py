@@ -110,7 +110,10 @@ class Switchboard(Actor):
             or len(self._sent.get(exchange.owner, ())) * 4 >= limit * 3
         ):
             raise overloaded("Too many calls are in flight.")
-        if self._bytes > MAX_BYTES_IN_FLIGHT and len(jsonrpc.encode(exchange.params)) > SMALL_CALL:
+        if (
+            self._bytes > MAX_BYTES_IN_FLIGHT
+            and _size(exchange, jsonrpc.encode(exchange.params)) > SMALL_CALL
+        ):
             raise overloaded("Too much data is in flight.")
         exchange.number = next(self.numbers)
         exchange.started = time.monotonic()
@@ -137,7 +140,7 @@ class Switchboard(Actor):
         if self._tracer:
             self._tracer.start(exchange)
         params = jsonrpc.encode(exchange.params)
-        exchange.size = len(params)
+        exchange.size = _size(exchange, params)
         self._bytes += exchange.size
         self._sent[exchange.owner].add(exchange.number)
         link.send(
@@ -184,7 +187,8 @@ class Switchboard(Actor):
 
     def fail(self, exchange: Exchange, outcome: wire.Outcome, reason: str, why: str = "") -> None:
         """`why` makes it a denial in the audit; the caller is told only the reason."""
-        request_id = self.record(exchange, "denied" if why else outcome, why or reason)
+        kept = "the arguments do not fit" if reason.startswith(wire.BAD_ARGUMENTS) else reason
+        request_id = self.record(exchange, "denied" if why else outcome, why or kept)
         exchange.fail(outcome, reason, request_id)
 
     def record(self, exchange: Exchange, outcome: str, reason: str = "") -> str:
@@ -301,6 +305,10 @@ def overloaded(cause: str) -> RpcError:
     return RpcError(
         jsonrpc.OVERLOADED, f"{cause} Try again shortly.", {"trunkline/outcome": "not_sent"}
     )
+
+
+def _size(exchange: Exchange, params: bytes) -> int:
+    return len(params) + len(exchange.meta) + len(exchange.caller.client)
 
 
 def _label(exchange: Exchange) -> str:

@@ -259,7 +259,7 @@ class DeviceSession(Session):
             checked = schema.check(_NO_ARGUMENTS if given in (b"", jsonrpc.NULL) else given)
             arguments = self.dialect.arguments(checked, schema.root)
         except Invalid as error:
-            raise NotSent(f"Correct the arguments for {self.label}: {error}.") from None
+            raise NotSent(f"{wire.BAD_ARGUMENTS} for {self.label}: {error}.") from None
         if arguments is given:
             return call.params
         return jsonrpc.encode(params | {"arguments": Raw(arguments)})

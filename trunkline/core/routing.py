@@ -29,7 +29,12 @@ class Unknown(RpcError):
 
     def __init__(self, code: int, message: str, why: str = "", data: object = None) -> None:
         super().__init__(code, message, data)
-        self.why = why or "it does not exist"  # For the audit.
+        self.why = why or "it does not exist"  # For the audit, as are the next two.
+        self.server = self.target = ""
+
+    def about(self, server: str, target: str | None) -> "Unknown":
+        self.server, self.target = server[:512], (target or "")[:256]
+        return self
 
 
 class Misaddressed(Exception):
@@ -107,10 +112,11 @@ def _reach(
     if server in view.catalogue.hosted:
         shelf = view.shelf(server)
         if shelf is None or not _allows(shelf.role, method, name):
-            raise _unknown(method, spelling, _why_not(view, server, shelf and shelf.role))
+            why = _why_not(view, server, shelf and shelf.role)
+            raise _unknown(method, spelling, why).about(server, None)
         return Destination(shelf, "", name)
     if not view.admits_type(server):
-        raise _unknown(method, spelling, _why_not(view, server, None))
+        raise _unknown(method, spelling, _why_not(view, server, None)).about(server, target)
     device = view.catalogue.devices.get(server, {}).get(target or "")
     role = view.role_on(server, target, device.roles if device else ()) if target else None
     if device is None and server in dict(view.outlook.grant.roles or ()):
@@ -123,9 +129,8 @@ def _reach(
     # What follows must not tell the caller more than its own lists do.
     shelf = view.shelf(server)
     if shelf is None or not (_allows(shelf.role, method, name) and _has(shelf, method, name)):
-        raise _unknown(
-            method, spelling, "" if allowed or not target else _why_not(view, server, role)
-        )
+        why = "" if allowed or not target else _why_not(view, server, role)
+        raise _unknown(method, spelling, why).about(server, target)
     if not target or not topics.is_id(target):
         where = _WHERE[view.settings.get_target_clientid_from]
         raise Misaddressed(server, "", f"The call does not name a device. {where}")
@@ -203,6 +208,7 @@ def _completion(view: View, params: Fields) -> Destination:
         context = field(params, "context", Fields) or {}
         found = _named(view, "prompts/get", name, context)
         reference["name"] = raw(found.name)
+        reference.pop("uri", None)  # It has not been checked.
         params |= {"context": raw(context)} if context else {}
     elif uri := field(reference, "uri", str):
         known = field(field(params, "context", Fields), "arguments", Fields)

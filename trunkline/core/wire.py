@@ -68,6 +68,9 @@ class Reply(_Message):
     body: bytes
 
 
+BAD_ARGUMENTS = "Correct the arguments"  # Starts a reason that quotes them, and so is not recorded.
+
+
 class Failed(_Message):
     """The call could not be completed. The reason is written for a model to act on."""
 

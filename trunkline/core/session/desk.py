@@ -85,8 +85,10 @@ class Desk:
         clock: Callable[[], float],
         later: Callable[[float, Callable[[], object]], Callable[[], object]],
         broadcast: Callable[[wire.Message], object],
+        fail: Callable[[Edge, wire.Call, wire.Outcome, str], object],
     ) -> None:
         self.source, self.clock, self.later, self.broadcast = source, clock, later, broadcast
+        self.fail = fail
         self.ids = itertools.count(1)  # Never used twice, so a late reply finds no other call.
         self.jobs: dict[tuple[Edge, int], Job] = {}
         self.questions: dict[str, Question] = {}  # By handle.

@@ -257,7 +257,7 @@ class Session(ABC):
 
     def fail(self, job: Job, reason: str) -> None:
         if self.release(job):
-            job.edge.send(wire.Failed(job.call.id, "unknown" if job.sent else "not_sent", reason))
+            self.desk.fail(job.edge, job.call, "unknown" if job.sent else "not_sent", reason)
 
     def give_up(self, job: Job, reason: str) -> None:
         """Fail a job that the server may still be working on."""
