@@ -53,7 +53,7 @@ function branch(process) {
   const { actors = [], servers = [], stderr = [], warnings = [] } = process;
   const crashed = actors.filter((actor) => actor.last_error);
   return h("li", { "data-key": name },
-    h("details", {},
+    h("details", { class: "process" },
       h("summary", {}, h("span", { class: "name" }, name), h("span", {}, badge(state)),
         quiet(pid ? `pid ${pid}` : ""), quiet(uptime == null ? "" : `up ${age(uptime)}`),
         quiet(count(restarts, "restart")), quiet(actors.length ? count(actors.length, "actor") : "")),
@@ -69,7 +69,9 @@ function branch(process) {
     problem && h("p", { class: "remark bad" }, problem),
     problem && stderr.length > 0 && h("pre", { class: "remark" }, [...new Set(stderr)].join("\n")),
     crashed.map((actor) => h("p", { class: "remark warn" }, `Last error of ${actor.name}: ${actor.last_error}`)),
-    warnings.map((warning) => h("p", { class: "remark warn" }, warning)));
+    warnings.length > 0 && h("details", { class: "remark warn" },
+      h("summary", {}, warnings[0], warnings.length > 1 && ` (and ${warnings.length - 1} more)`),
+      warnings.slice(1).map((warning) => h("div", {}, warning))));
 }
 
 export function update() {
