@@ -117,7 +117,13 @@ class Confirmer:
         return any(fnmatchcase(name, glob) for glob in settings.confirm_tools for name in names)
 
     def vet(self, exchange: Exchange, proceed: Proceed) -> None:
-        shown = jsonrpc.encode(field(exchange.params, "arguments", object) or {}).decode()
+        try:
+            arguments = jsonrpc.decode(exchange.params.get("arguments", jsonrpc.NULL))
+        except jsonrpc.BAD_JSON:
+            cause = "A person must confirm this tool, and its arguments cannot be shown."
+            self._refuse(exchange, cause)
+            return
+        shown = jsonrpc.encode({} if arguments is None else arguments).decode()
         if revisions.lacking(exchange.caller.capabilities, _ELICIT, {}):
             self._refuse(exchange, "A person must confirm this tool, and this client cannot ask.")
         elif len(shown) > MAX_SHOWN:

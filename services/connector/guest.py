@@ -69,7 +69,7 @@ class Guest:
     def send(self, data: bytes) -> bool:
         if self.ended:
             return False
-        if not self._wants_notices and not jsonrpc.parse(data).id:
+        if not self._wants_notices and "id" not in jsonrpc.decode_fields(data):
             return True
         self.last_used = time.monotonic()
         return self._server.publish(self.topic, data)
@@ -114,7 +114,7 @@ class _Stream:
         self._guest, self._server = guest, server
 
     def send(self, data: bytes) -> bool:
-        if jsonrpc.parse(data).method.endswith("/list_changed"):
+        if bytes(jsonrpc.decode_fields(data)["method"]).endswith(b'/list_changed"'):
             self._server.tell_all(data)
             return True
         return self._guest.send(data)

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from trunkline.core import isolation, jsonrpc, wire
+from trunkline.core import isolation, wire
+from trunkline.core.catalogue import Offer
 from trunkline.core.entries import Listing
 from trunkline.core.isolation import Seat
 from trunkline.core.session.desk import Desk
@@ -110,7 +111,7 @@ class Pool:
             "state": "failing" if self.problem() else "ready" if serving else "starting",
             "problem": self.problem() or None,
             "era": self.era,
-            "tools": len(jsonrpc.decode(self.listing.tools)) if self.listing else 0,
+            "tools": len(Offer(self.listing).tools) if self.listing else 0,
             "notes": self.listing.notes if self.listing else (),
             "failures": self.failures,
             "stderr": list(self.remarks.lines),

@@ -57,6 +57,8 @@ class Schema:
         """The arguments to send, which mean to any parser what was checked. Raises Invalid."""
         try:
             arguments = jsonrpc.decode(encoded)
+            if type(arguments) is not dict:  # Before 2019-09, a `$ref` hides the root's `type`.
+                raise Invalid("they must be an object")
             if not self._validator.is_valid(arguments):
                 raise Invalid(self._explain(arguments, len(encoded)))
             self._shape.check_spelling(arguments)
@@ -116,7 +118,8 @@ class _Shape:
                 schemas += [*_under(part, _SAME_VALUE), _resolve(root, part.get("$ref"))]
         self._declared: dict[str, list[Any]] = {}
         for part in self._parts.values():
-            for name, inner in part.get("properties", {}).items():
+            properties = part.get("properties")  # Where the validator never looks, it is anything.
+            for name, inner in properties.items() if isinstance(properties, dict) else ():
                 self._declared.setdefault(name, []).append(inner)
         self._folded = {name.casefold(): name for name in self._declared}
         self._inner: dict[str | None, _Shape] = {}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from trunkline.core import jsonrpc
 from trunkline.core.roles import Role
 
 
@@ -63,7 +64,9 @@ class Device(_Entry, frozen=True, dict=True, gc=True):
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        return msgspec.json.decode(self.meta, type=dict[str, Any])
+        """A member that cannot be decoded, such as 1e999, is None."""
+        members = jsonrpc.decode_fields(self.meta)
+        return {key: jsonrpc.field(members, key, object) for key in members}
 
 
 class Member(_Entry, frozen=True):

@@ -5,6 +5,7 @@ from msgspec import Raw
 from trunkline.core import jsonrpc, revisions, wire
 from trunkline.core.jsonrpc import Fields, RpcError, field, raw
 from trunkline.core.revisions import MODERN
+from trunkline.core.screening import MAX_CAPABILITIES
 from trunkline.core.session.session import CLIENT_INFO
 from trunkline.core.view import Shelf, View
 
@@ -28,6 +29,8 @@ def negotiate(params: Fields | None, identity: str, session: str) -> wire.Caller
     if params is None or version is None:
         raise RpcError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion")
     declared = jsonrpc.encode(field(params, "capabilities", dict) or {})
+    if len(declared) > MAX_CAPABILITIES:  # `askable` remembers what it is given.
+        raise RpcError(jsonrpc.INVALID_PARAMS, f"capabilities is over {MAX_CAPABILITIES} bytes")
     version = version if version in revisions.LEGACY else revisions.LATEST_LEGACY
     return wire.Caller(identity, session, version, revisions.askable(declared))
 

@@ -1,5 +1,6 @@
 """JSON-RPC messages, read one level deep so that payloads pass through as they came."""
 
+import operator
 from typing import Any, TypeVar
 
 import msgspec
@@ -60,6 +61,11 @@ class Message(Struct, gc=False):
 
 
 _decode_message = msgspec.json.Decoder(Message).decode
+# How deep msgspec can nest depends on how deep the stack already is, and the parts of a message are
+# decoded again later, from deeper stacks. So one that could be near the limit is first read through
+# this many nested calls: what passes here cannot raise RecursionError anywhere else.
+_HEADROOM: tuple[Any, ...] = (operator.call,) * 100
+_SURELY_SHALLOW = 1200  # Bytes. Each level takes two.
 
 
 def parse(data: bytes) -> Message:
@@ -67,7 +73,10 @@ def parse(data: bytes) -> Message:
     try:
         if not data.isascii():
             data.decode()  # msgspec does not check the text that it skips.
-        message = _decode_message(data)
+        if len(data) < _SURELY_SHALLOW:
+            message = _decode_message(data)
+        else:
+            message = operator.call(*_HEADROOM, _decode_message, data)
     except msgspec.ValidationError as error:
         raise RpcError(INVALID_REQUEST, f"Invalid message: {error}", None, _id_in(data)) from None
     except RecursionError:

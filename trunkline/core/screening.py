@@ -11,6 +11,7 @@ MAX_NAME = 8192
 MAX_CAPABILITIES = 16 * 1024
 
 _READ_BY_US = frozenset({"name", "uri", "arguments", "ref", "_meta"})
+_KNOWN = frozenset({*revisions.NAMED_BY, *revisions.LISTS, "initialize", "completion/complete"})
 _decode_text = msgspec.json.Decoder(str).decode
 
 
@@ -32,6 +33,8 @@ def subject(method: str, params: Fields) -> str:
                 raise RpcError(INVALID_PARAMS, f"Ambiguous key in params: {key[:40]!r}")
     key = revisions.NAMED_BY.get(method, "")
     if not key:
+        if method not in revisions.LISTS:
+            _refuse_lookalike(method)
         return ""
     try:
         name = _decode_text(params[key])
@@ -40,6 +43,15 @@ def subject(method: str, params: Fields) -> str:
     if not 0 < len(name) <= MAX_NAME:
         raise RpcError(INVALID_PARAMS, f"{method} needs params.{key}, a string")
     return name
+
+
+def _refuse_lookalike(method: str) -> None:
+    """An unknown method passes unchecked, so no server may take it for one that is checked, nor
+    for a notification that ends a session, or a call, that is not this caller's alone.
+    """
+    meant = method.partition("\0")[0].strip().casefold()
+    if meant.startswith("notifications/") or (meant != method and meant in _KNOWN):
+        raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method[:200]!r}")
 
 
 def read_meta(encoded: bytes, identity: str, modern: bool) -> tuple[wire.Caller | None, bytes]:

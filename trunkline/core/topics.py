@@ -14,8 +14,12 @@ CLIENT_ID = "MCP-MQTT-CLIENT-ID"
 VOUCHED_IDENTITY = "TRUNKLINE-IDENTITY"  # On `initialize`: see core/vouch.py.
 ANNOUNCED_AT = "TRUNKLINE-ANNOUNCED"  # On presence: Unix time.
 
-_ID = re.compile(r"[^/+#\x00-\x1f\x7f-\x9f]{1,256}")
-_NAME = re.compile(r"[^+#\x00-\x1f\x7f-\x9f]{1,512}")
+# MQTT lets a broker end a connection over a control character or a non-character; Mosquitto does.
+_MALFORMED = r"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".join(
+    chr(plane << 16 | last) for plane in range(17) for last in (0xFFFE, 0xFFFF)
+)
+_ID = re.compile(rf"[^/+#{_MALFORMED}]{{1,256}}")
+_NAME = re.compile(rf"[^+#{_MALFORMED}]{{1,512}}")
 
 
 class Kind(Enum):
