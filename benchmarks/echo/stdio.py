@@ -15,7 +15,7 @@ ECHO_SCHEMA = {
     "type": "object",
     "properties": {
         "text": {"type": "string", "description": "The text to return."},
-        "rows": {"type": "array", "description": "Records to return as structured content."},
+        "rows": {"type": "array", "items": {"type": "object"}, "description": "Returned too."},
     },
     "required": ["text"],
 }
