@@ -284,8 +284,52 @@ class TestServersFile:
 
     @pytest.mark.parametrize(
         ("text", "message"),
-        [('{"servers": {\n"a" {}}}', r"mcp\.json:2: Expecting ':'"), ("[]", 'no "mcpServers"')],
+        [
+            ('{"servers": {\n"a" {}}}', r"mcp\.json:2: not JSON: Expecting ':'"),
+            ("[]", 'no "mcpServers"'),
+        ],
     )
     def test_a_broken_file_is_refused(self, merged, text, message):
         with pytest.raises(SettingError, match=message):
             merged(text)
+
+    @pytest.mark.parametrize(
+        ("key", "entry", "cause"),
+        [
+            ("c++", {"command": "x"}, 'set stdio_servers."c++".server_name'),
+            ("", {"command": "x"}, "a key takes 1 to 100"),
+            ("tools", {"command": "x"}, "taken by the custom tools"),
+            ("web", {"url": "http://[::1"}, "url: must be a URL"),
+            ("My Files", {"command": "x"}, "taken by stdio_servers.my-files"),
+            ("notes", {"command": "x"}, "taken by internal_servers.notes"),
+            ("memo", {"command": "x"}, "taken by internal_servers.notes"),
+        ],
+    )
+    def test_an_unusable_name_or_url_costs_only_its_entry(self, merged, key, entry, cause):
+        own = 'internal_servers.notes { module = "m", alias = memo }'
+        settings = merged({"my-files": {"command": "x"}, key: entry}, own)
+        assert set(settings.upstreams) == {"my-files", "notes"}
+        assert cause in settings.refused_servers[key]
+
+    def test_a_block_gives_an_entry_a_usable_name(self, merged):
+        settings = merged({"c++": {"command": "x"}}, 'stdio_servers."c++".server_name = cpp')
+        assert [server.server_name for server in settings.upstreams.values()] == ["cpp"]
+
+    @pytest.mark.parametrize(
+        ("entry", "ours"),
+        [
+            ({"command": "/venv/bin/trunkline", "args": ["stdio", "-c", "/a.conf"]}, True),
+            ({"command": "python", "args": ["-m", "trunkline", "stdio"]}, True),
+            ({"command": "trunkline", "args": ["stdio", "--url=https://a.test/mcp"]}, True),
+            ({"url": "http://localhost:9998/mcp"}, True),
+            ({"url": "https://a.test/mcp/notes"}, True),
+            ({"command": "trunkline", "args": ["stdio", "--url", "https://b.test/mcp"]}, False),
+            ({"url": "http://localhost:9999/mcp"}, False),
+            ({"url": "http://b.test:9998/mcp"}, False),
+            ({"url": "https://a.test/other/mcp"}, False),
+        ],
+    )
+    def test_the_entry_for_this_gateway_is_left_out(self, merged, entry, ours):
+        settings = merged({"gateway": entry}, 'public_url = "https://a.test"')
+        assert settings.refused_servers == {}
+        assert ("gateway" not in settings.upstreams) == ours

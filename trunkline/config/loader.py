@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.config import source
-from trunkline.config.convert import convert, process_key
+from trunkline.config.convert import TABLES, convert, process_key
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import FileError, SettingError
 
-TABLES = ("stdio_servers", "http_servers", "internal_servers", "grpc_servers")
 RULE_FILES = {
     "broker_suggested_server_name": "server_names.json",
     "broker_suggested_server_name_filters": "server_name_filters.json",
@@ -38,7 +37,7 @@ def _read(path: Path | None) -> Settings:
         from trunkline.config.servers_file import merge
 
         file = convert(Path, values["mcp_servers_file"], "mcp_servers_file", base)
-        refused = {process_key(key): why for key, why in merge(file, values, base).items()}
+        refused = merge(file, values, base)
     _fill_in(values)
     settings: Settings = convert(Settings, values, "", base)
     beside = sorted(file.stem for file in base.glob("mcp_bridge_tools_*.py")) if path else []

@@ -3,11 +3,14 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
-from trunkline.config.convert import convert, process_key
+from trunkline.config.convert import TABLES, convert, process_key
 from trunkline.config.source import STRING, read_text
+from trunkline.core.addresses import is_loopback
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import FileError, SettingError
 from trunkline.core.settings.upstreams import HttpServer, StdioServer, UpstreamSettings
@@ -28,19 +31,20 @@ def merge(file: Path, values: dict[str, Any], base: Path) -> dict[str, str]:
     """
     text = read_text(file)
     refused = {}
-    for key, entry in _entries(file, text).items():
-        own = {
-            table: blocks.pop(key)
-            for table in _KINDS
-            if isinstance(blocks := values.get(table), dict) and isinstance(blocks.get(key), dict)
-        }
-        added = {name: value for block in own.values() for name, value in block.items()}
+    entries = _entries(file, text)
+    additions = {key: _take_block(values, key) for key in entries}
+    addresses = {key: values[key] for key in ("listening_address", "public_url") if values.get(key)}
+    ours = convert(Settings, addresses, "", base)
+    for key, entry in entries.items():
+        added = additions[key]
         disabled = isinstance(entry, dict) and entry.get("disabled") is True
         if not convert(bool, added.get("enable", str(not disabled)), f"{key}.enable", base):
             continue
         try:
             table, block = _block(entry, added, file)
-            _check(table, key, block, added, base)
+            if _leads_back(_check(table, key, block, added, base), ours):
+                continue
+            _check_free(key, added.get("server_name", key), values, base)
         except SettingError as error:
             found = re.search(rf"{re.escape(json.dumps(key, ensure_ascii=False))}\s*:\s*\{{", text)
             line = text.count("\n", 0, found.start()) + 1 if found else None
@@ -54,16 +58,69 @@ def merge(file: Path, values: dict[str, Any], base: Path) -> dict[str, str]:
     return refused
 
 
-def _check(table: str, key: str, block: dict[str, Any], added: dict[str, Any], base: Path) -> None:
+def _take_block(values: dict[str, Any], key: str) -> dict[str, Any]:
+    """What our own file adds to an entry."""
+    added: dict[str, Any] = {}
+    for table in _KINDS:
+        if isinstance(blocks := values.get(table), dict) and isinstance(blocks.get(key), dict):
+            added |= blocks.pop(key)
+    return added
+
+
+def _check(
+    table: str, key: str, block: dict[str, Any], added: dict[str, Any], base: Path
+) -> StdioServer | HttpServer:
     """Find the entry's own faults. Those of our block are left for the loader to report."""
     needed = {name: added[name] for name in ("command", "url", "server_name") if name in added}
     place = f"{table}.{process_key(key)}"
     try:
-        server = convert(_KINDS[table], {"server_name": key} | block | needed, place, base)
+        server: StdioServer | HttpServer = convert(
+            _KINDS[table], {"server_name": key} | block | needed, place, base
+        )
         tables: dict[str, Any] = {table: {process_key(key): server}}
         UpstreamSettings.check(Settings(**tables))
     except SettingError as error:
-        raise SettingError(error.key[len(place) + 1 :] or "entry", error.cause) from None
+        inner, cause = error.key[len(place) + 1 :] or "entry", error.cause
+        if inner == "server_name" and inner not in added:
+            block_key = f"{table}.{json.dumps(key, ensure_ascii=False)}"
+            cause += f"; rename the entry, or set {block_key}.server_name"
+        raise SettingError(inner, cause) from None
+    return server
+
+
+def _check_free(key: str, name: object, values: dict[str, Any], base: Path) -> None:
+    """An entry gives way to our own blocks, and to the entries before it."""
+    for table in TABLES:
+        blocks = values.get(table)
+        for other, block in blocks.items() if isinstance(blocks, dict) else ():
+            if not isinstance(block, dict):
+                continue
+            place, names = f"{table}.{other}", (block.get("server_name", other), block.get("alias"))
+            clash = name in names or process_key(other).lower() == process_key(key).lower()
+            if clash and convert(bool, block.get("enable", "true"), f"{place}.enable", base):
+                raise SettingError("entry", f"its name is taken by {place}; rename one of them")
+
+
+def _leads_back(server: StdioServer | HttpServer, ours: Settings) -> bool:
+    """Whether this is the client's entry for Trunkline, whose tools would be listed without end."""
+    if isinstance(server, HttpServer):
+        url = server.url
+    else:
+        words = [Path(server.command).name, *server.args]
+        if "trunkline" not in words or "stdio" not in words[words.index("trunkline") :]:
+            return False
+        if not (found := re.search(r"\0--url[\0=]([^\0]*)", "\0".join(words))):
+            return True  # Whichever file it names, that may well have our port.
+        url = found[1]
+    with suppress(ValueError):
+        parts, own = urlsplit(url), ours.listener
+        here = is_loopback(parts.hostname or "") and is_loopback(
+            urlsplit(ours.local_url).hostname or ""
+        )
+        if parts.port == own.port and (here or parts.hostname == own.host):
+            return True
+        return f"{url}/".startswith(f"{ours.endpoint_url}/")
+    return False  # A bad address of our own is the loader's to report.
 
 
 def _entries(file: Path, text: str) -> dict[str, Any]:
@@ -72,7 +129,8 @@ def _entries(file: Path, text: str) -> dict[str, Any]:
     try:
         document = json.loads(text, parse_int=str, parse_float=str)
     except json.JSONDecodeError as error:
-        raise FileError(file, error.lineno, f"{error.msg} (column {error.colno})") from None
+        cause = f"not JSON: {error.msg} (column {error.colno})"
+        raise FileError(file, error.lineno, cause) from None
     except RecursionError:
         raise FileError(file, None, "is nested too deeply") from None
     if isinstance(document, dict):

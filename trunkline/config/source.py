@@ -26,9 +26,13 @@ _SPECIAL = re.compile(
 )
 # HOCON would take both without a word, and lose the rest of the line or the whole of the next.
 _TRAPS = {
-    "url": "put the URL in double quotes; a bare // starts a comment",
+    "url": 'put the URL in double quotes ("..."); a bare // starts a comment',
     "empty": "this key has no value; give one, or null",
 }
+
+
+class UnsetVariable(FileError):
+    """The file may be right, and only this shell lack what it reads."""
 
 
 class Written(str):
@@ -51,7 +55,11 @@ def parse(path: Path) -> dict[str, Any]:
     try:
         config = hocon.parse(_hocon(path), base_dir=str(path.parent))
     except (hocon.ParseError, hocon.ResolveError) as error:
-        raise FileError(Path(error.file or path), error.line, _explain(error)) from None
+        file = Path(error.file or path)
+        if isinstance(error, hocon.ResolveError) and "could not resolve" in str(error):
+            cause = f"the environment variable {error.path} is not set"
+            raise UnsetVariable(file, error.line, cause) from None
+        raise FileError(file, error.line, str(error)) from None
     except hocon.ConfigError:
         raise FileError(path, 1, "must hold `key = value` lines, not a list") from None
     except (OSError, UnicodeError) as error:
@@ -111,9 +119,3 @@ def _plain(node: hocon.HoconValue | None) -> Any:
     written = Written(node.raw)
     written.value = node.raw == "true" if node.value_type == "boolean" else hocon.as_number(node)
     return written
-
-
-def _explain(error: hocon.ParseError | hocon.ResolveError) -> str:
-    if isinstance(error, hocon.ResolveError) and "could not resolve" in str(error):
-        return f"the environment variable {error.path} is not set"
-    return str(error)
