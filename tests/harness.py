@@ -24,7 +24,7 @@ from trunkline.services import control
 from trunkline.services.broker.program import mosquitto
 
 ROOT = Path(__file__).parent.parent
-TRUNKLINE = [sys.executable, "-m", "trunkline"]
+TRUNKLINE = [sys.executable, "-P", "-m", "trunkline"]
 MODERN = "2026-07-28"
 
 _reserved = tempfile.gettempdir() + f"/trunkline-test-ports-{os.getuid()}"

@@ -14,8 +14,10 @@ from tests.harness import TRUNKLINE, Tree
 from trunkline.cli.common import print_table
 from trunkline.cli.logs import _Tail
 from trunkline.cli.main import cli
+from trunkline.cli.manage.addresses import firmware_urls, lan_addresses
 from trunkline.cli.manage.lines import event_of, render
 from trunkline.config import load
+from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
 from trunkline.services.broker import program
 from trunkline.services.gate.passwords import load_users
@@ -104,7 +106,7 @@ def test_the_files_that_the_configuration_names_are_checked(
     assert re.search(rf"trunkline\.conf:{cause}", result.stderr)
 
 
-@pytest.mark.parametrize("arguments", [["reload"], ["restart", "gate"], ["status"]])
+@pytest.mark.parametrize("arguments", [["reload"], ["restart", "gate"], ["status"], ["logs"]])
 def test_a_stopped_tree_is_called_stopped(invoke, tmp_path, arguments):
     result = invoke(*arguments)
     assert result.exit_code == 1
@@ -150,3 +152,10 @@ def test_a_fetched_broker_runs(no_mosquitto, tmp_path):
     assert fetched.is_relative_to(tmp_path)
     with Tree(tmp_path, only=["broker"], env={"PATH": str(fetched.parent)}) as tree:
         assert Path(f"/proc/{tree.pid('broker')}/exe").resolve() == fetched.resolve()
+
+
+def test_a_device_is_never_told_to_connect_to_the_wildcard_address():
+    settings = Settings(mqtt_address="mqtt://0.0.0.0:1883", mqtt_extra_addresses=("ws://h:80",))
+    *everywhere, named = firmware_urls(settings)
+    assert everywhere == [f"mqtt://{host}:1883" for host in lan_addresses()] != []
+    assert named.startswith("ws://h:80")

@@ -17,7 +17,10 @@ from trunkline.core.settings.kinds import FileError, SettingError
 
 Command = Callable[..., Any]
 
-NOT_RUNNING = "Trunkline is not running; start it with `trunkline run`"
+NOT_RUNNING = (
+    "Trunkline is not running; start it with `trunkline run`. "
+    "If it runs from another folder, go there, or give its file with -c."
+)
 
 
 class Failure(click.ClickException):

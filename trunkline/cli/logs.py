@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from trunkline.cli.common import Failure, complete_process, json_option, with_settings
+from trunkline.cli.common import NOT_RUNNING, Failure, complete_process, json_option, with_settings
 from trunkline.cli.manage.lines import event_of, render
 from trunkline.cli.manage.units import unit_of
 from trunkline.core.settings import Settings
@@ -55,6 +55,8 @@ def command(
         os.execvp("journalctl", ["journalctl", "--no-pager", *options, *units])
     tails = [_Tail(home.logs / f"{each}.log", lines * BYTES_A_LINE) for each in names]
     if not any(tail.path.exists() for tail in tails):
+        if not any(home.record(each).pid for each in settings.processes):
+            raise Failure(NOT_RUNNING)
         raise Failure(
             f"{home.logs} has no such log yet. A process under no manager logs to its own stderr."
         )

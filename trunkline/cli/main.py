@@ -91,7 +91,7 @@ def cli(config: str | None) -> None:
     Examples:
       trunkline demo
       trunkline init --lan && trunkline run
-      trunkline call home_lamp__on target-mqtt-client-id=lamp-1
+      trunkline call home_lamp__on --target lamp-1
       eval "$(_TRUNKLINE_COMPLETE=bash_source trunkline)"    # completion; also zsh, fish
 
     Each command takes -c FILE and --help. Exit status: 0 done, 1 failed, 2 bad usage or

@@ -18,7 +18,8 @@ def command(settings: Settings) -> None:
 
     \b
     Examples:
-      trunkline passwd lamp-2 && trunkline reload
+      trunkline reload
+      trunkline reload -c /etc/trunkline/trunkline.conf
     """
     home, kept = Home(settings), running.recall(settings.state_dir)
     if kept is None:

@@ -13,6 +13,7 @@ import click
 from trunkline import config
 from trunkline.cli.common import config_option, place
 from trunkline.cli.manage import changes
+from trunkline.cli.manage.addresses import firmware_urls
 from trunkline.cli.manage.checks import check_files, check_mqtt_ports, upstream_faults
 from trunkline.cli.manage.lines import Echo
 from trunkline.cli.manage.supervisord import Supervisord
@@ -124,7 +125,7 @@ class _Node:
                 self._echo.event("error", "not ready yet", cause=str(error))
         facts = {"url": settings.endpoint_url}
         if settings.mqtt_listeners:
-            facts["mqtt"] = ", ".join(map(str, settings.mqtt_listeners))
+            facts["mqtt"] = ", ".join(firmware_urls(settings))
         if show_link or self._echo.readable:
             facts["console"] = console_link(settings)
         if self._echo.readable:

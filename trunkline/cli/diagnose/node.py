@@ -7,7 +7,9 @@ from typing import Any
 
 from trunkline import config
 from trunkline.cli.diagnose import Finding
+from trunkline.cli.manage.addresses import firmware_urls
 from trunkline.cli.manage.checks import check_files, module_faults, upstream_faults
+from trunkline.config.source import UnsetVariable
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
 from trunkline.mesh.home import Home
@@ -26,6 +28,10 @@ def files(path: Path | None) -> Iterator[Finding]:
     try:
         check_files(written := config.load(path))
         faults = list(module_faults(written, written.processes))
+    except UnsetVariable as error:  # A node runs with it set, or there were no settings to examine.
+        fix = "The running node is not affected. Set it in this shell to have the file checked."
+        yield Finding("configuration", "warning", f"not checked: {error}", fix)
+        return
     except SettingError as error:
         faults = [str(error)]
     for fault in faults:
@@ -78,7 +84,7 @@ def upstreams(rows: list[Row]) -> Iterator[Finding]:
         if row["state"] not in UP or (row["problem"] and not any(s["problem"] for s in servers)):
             yield _unwell(row)
         for server in servers:
-            output = tuple(server["stderr"])
+            output = tuple(dict.fromkeys(server["stderr"]))  # Each try says the same.
             if server["problem"]:
                 fix = (
                     f"{_UPSTREAM_FIXES.get(server['kind'], _MODULE_FIX)}, then `trunkline reload`."
@@ -99,10 +105,13 @@ def devices(settings: Settings, rows: list[Row]) -> Iterator[Finding]:
     if online := row["devices"] - row["unreachable"]:
         yield Finding("devices", "ok", f"{online} online")
     else:
-        places = " or ".join(map(str, settings.mqtt_listeners)) or "the broker"
+        places = " or ".join(firmware_urls(settings)) or "the broker"
         fix = f"Point the firmware at {places}, with MQTT 5."
         if settings.mqtt_address and settings.mqtt_is_local:
-            fix = f"Only this host can reach {places}; `trunkline init --lan` shows how to open it."
+            fix = (
+                f"Only this host can reach {places}. For the network, put 0.0.0.0 in mqtt_address, "
+                "set mqtt_password_file, and add a user with `trunkline passwd`."
+            )
         yield Finding("devices", "warning", "none is online", fix)
     yield from _notes("devices", row)
 
@@ -124,7 +133,9 @@ def refusals(settings: Settings) -> Iterator[Finding]:
         for line in lines
     )
     for text in list(dict.fromkeys(told))[:MAX_REFUSALS]:
-        fix = "If it should pass, check its credentials; `trunkline explain` shows the rules."
+        fix = "If it should pass, `trunkline explain` shows what the rules say of it."
+        if "password" in text:
+            fix = "If it should pass, correct its login, or set a new one with `trunkline passwd`."
         yield Finding("recently refused", "warning", text, fix)
 
 

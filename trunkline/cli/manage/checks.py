@@ -23,6 +23,11 @@ def check_files(settings: Settings) -> None:
         if settings.mqtt_address and settings.mqtt_password_file:
             from trunkline.services.gate.passwords import load_users
 
+            if not os.path.exists(settings.mqtt_password_file):
+                cause = (
+                    f"{settings.mqtt_password_file} is missing; `trunkline passwd NAME` makes it"
+                )
+                raise SettingError("mqtt_password_file", cause)
             load_users(settings.mqtt_password_file)
         for prefix, certfile, keyfile, cafile in _tls_files(settings):
             _check_tls(prefix, certfile, keyfile, cafile)
@@ -51,7 +56,9 @@ def upstream_faults(settings: Settings) -> Iterator[str]:
             if not cwd.is_dir():
                 yield f"upstream-{key}: cwd: {cwd} is not a directory"
             elif not shutil.which(program, path=server.env.get("PATH")):
-                yield f"upstream-{key}: command: {server.command} is not found, or not executable"
+                cause = f"{server.command} is not found, or not executable"
+                advice = "; its arguments go in `args`" * (len(server.command.split()) > 1)
+                yield f"upstream-{key}: command: {cause}{advice}"
         elif isinstance(server, HttpServer) and server.cafile:
             try:
                 _check_tls(f"upstream-{key}: ", None, None, server.cafile)
