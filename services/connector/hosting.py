@@ -29,10 +29,10 @@ class Hosting(Actor):
     ) -> None:
         super().__init__(process)
         self._directory, self._edge = directory, (board, announcer, dispatcher)
-
-    def open(self) -> None:
         self._servers: dict[str, HostedServer] = {}
         self._entries: dict[str, Server] = {}
+
+    def open(self) -> None:
         self._directory.on_change(self.scope, self._follow)
         self.scope.on_close(self._close_all)
         self._follow()
