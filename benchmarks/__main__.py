@@ -2,16 +2,16 @@
 
 import resource
 import signal
-import subprocess
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import click
 
 from benchmarks import chart, report
 from benchmarks.bench import Bench
-from benchmarks.load.drive import FAULTS
+from benchmarks.load.work import CallError
 from benchmarks.programs import ROOT
 from benchmarks.results import Outcome
 from benchmarks.rows import ROWS
@@ -28,8 +28,8 @@ def _run(bench: Bench, name: str) -> Outcome:
         with bench.part():
             for figure in ROWS[name](bench):
                 outcome.figures.append(figure)
-    except (*FAULTS, subprocess.SubprocessError) as error:
-        outcome.failure = str(error)
+    except Exception as error:  # The other rows' results are still wanted.
+        outcome.failure = str(error) if isinstance(error, CallError) else traceback.format_exc()
         bench.clear()
     outcome.seconds = time.perf_counter() - begin
     report.print_outcome(outcome)

@@ -33,16 +33,21 @@ def _await_listed(gateway: Trunkline, count: int) -> float:
     The connector is asked too, since front ends keep the old list while it restarts.
     """
     lane = HttpLane(gateway.port)
-    gateway.until(lambda: query(gateway.home, "connector", "status")["devices"] == count, 0.05)
-    gateway.until(lambda: _find(lane, id=device_id(count - 1))["devices"])
-    found, page = 0, {"nextCursor": ""}
-    moment = time.perf_counter()
-    while "nextCursor" in page:
-        page = _find(lane, limit=200, cursor=page["nextCursor"])
-        found += len(page["devices"])
-    if found > count:
-        raise CallError(f"{found} devices are listed, and there are {count}")
-    return moment if found == count else _await_listed(gateway, count)
+
+    def listed() -> float | None:
+        if query(gateway.home, "connector", "status").get("devices") != count:
+            return None
+        if not _find(lane, id=device_id(count - 1))["devices"]:
+            return None
+        moment, found, page = time.perf_counter(), 0, {"nextCursor": ""}
+        while "nextCursor" in page:
+            page = _find(lane, limit=200, cursor=page["nextCursor"])
+            found += len(page["devices"])
+        if found != count:
+            raise CallError(f"{found} devices are listed, and there are {count}")
+        return moment
+
+    return gateway.until(listed, count / 200_000 + 0.01)  # Asking costs more in a larger fleet.
 
 
 def _growth(bench: Bench, gateway: Trunkline, before: dict[str, float], count: int) -> float:

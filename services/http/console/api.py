@@ -103,7 +103,7 @@ class Api:
         }
 
     def _calls(self) -> object:
-        lines = [
+        lines: list[dict[str, Any]] = [
             {key: value for key, value in line.items() if key != "arguments"} | {"process": edge}
             for edge, recent in self._ask_edges("calls").items()
             for line in reversed(recent)
