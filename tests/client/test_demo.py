@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack, suppress
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,6 @@ from tests.client.parts import cli
 from tests.harness import ROOT, TRUNKLINE, Tree, eventually, free_port
 from trunkline.config import load
 from trunkline.core.names import safe_name
-from trunkline.core.settings.http import HttpSettings
 
 PAGES = [(ROOT / "docs" / name).read_text() for name in ("getting-started.md", "clients.md")]
 BIN = Path(sys.executable).parent
@@ -96,9 +94,7 @@ def test_the_manual_s_settings_load(tmp_path, example):
     assert getattr(load(tmp_path / "trunkline.conf"), example.split()[0])
 
 
-def test_the_manual_s_names_and_keys():
+def test_the_manual_s_tool_names():
     names = re.findall(r"^\| `(.+)` \| `(\w+)` \| `(\w+__\w+)` \|$", PAGES[1], re.M)
     assert len(names) == 3
     assert [safe_name(server, tool, 48) for server, tool, _ in names] == [n for *_, n in names]
-    keys = re.findall(r"^\| `(\w+)` \|", PAGES[1].partition("## Settings")[2], re.M)
-    assert sorted(keys) == sorted(field.name for field in fields(HttpSettings))

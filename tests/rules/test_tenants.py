@@ -175,14 +175,10 @@ def test_a_tenant_does_not_hear_of_anothers_devices(tree, site):
         assert alice.messages == []
 
 
-@pytest.mark.parametrize("tenant", ["*", "#", "a/b", "", ["acme"], None])
+@pytest.mark.parametrize("tenant", ["*", "#", "a/b", "acme.labs", "", ["acme"], None])
 def test_an_odd_tenant_claim_opens_nothing(tree, site, tenant):
     assert knock(tree, token(tenant=tenant)).status == 403
-    visitor = token(tenant=tenant, scope="visit")
-    if tenant == "*":
-        assert refused(call(client(tree, visitor), STATUS, "acme.hall"))
-    else:
-        assert knock(tree, visitor).status == 403
+    assert knock(tree, token(tenant=tenant, scope="visit")).status == 403
     assert site.acme.calls == []
 
 
