@@ -165,6 +165,8 @@ class Admission:
         try:
             connect.will = relay.will(connect.will)
         except Denied as denial:
+            if self._gate.uplink.splits_at_dots is None:
+                raise Refusal(Reason.UNAVAILABLE, "the broker has not been reached yet") from None
             raise Refusal(Reason.NOT_AUTHORIZED, f"the will is refused: {denial}") from None
         dropped = [packets.ALIAS_MAXIMUM, packets.MAXIMUM_SIZE]
         if relay.guard:

@@ -59,6 +59,7 @@ class Gate(Actor):
         self._hosted: object = None
         key = self.process.home.key(vouch.KEY_PURPOSE)
         self.site = Site(self._directory.catalogue, frozenset(), b"", key, time.time, self._record)
+        self.site.splits_at_dots = lambda: self.uplink.splits_at_dots is not False
         self._directory.on_change(self.scope, self._on_catalogue)
         self.grants.on_change(self.scope, self._review)
         self._tokens.on_change(self.scope, self._review)

@@ -5,7 +5,7 @@ import os
 import secrets
 import ssl
 import zlib
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -25,12 +25,12 @@ from trunkline.core.gate.handshake import Connect
 from trunkline.core.gate.packets import Reason, Refusal
 from trunkline.core.settings.kinds import SettingError
 from trunkline.core.topics import OWN_ID_PREFIX
-from trunkline.services.gate.passwords import ITERATIONS, User, load_users
+from trunkline.services.gate.passwords import FEW_ITERATIONS, User, load_users
 
 log = structlog.get_logger()
 
-BATCH = 16  # Passwords hashed in one trip to the thread.
-_NOBODY = User(ITERATIONS, b"", b"")  # Hashed for an unknown name, which so takes as long.
+TURN = 16 * FEW_ITERATIONS  # What one address has hashed before the next has its turn.
+_NOBODY = User(FEW_ITERATIONS, b"", b"")
 _WRONG = "the user name or the password is wrong"
 
 
@@ -94,6 +94,10 @@ class Logins(Actor):
 
     def _adopt(self, users: dict[str, User]) -> None:
         self._users = users
+        # Hashed for an unknown name, which so takes as long as most known ones.
+        counts = Counter(user.iterations for user in users.values())
+        usual = max(counts, key=counts.__getitem__, default=FEW_ITERATIONS)
+        self._stranger = _NOBODY._replace(iterations=usual)
         self._proven = {u: self._proven[u] for u in self._users.values() if u in self._proven}
         self._patterns: dict[str, set[str]] = {}  # By the text before their first wildcard.
         for user in self._users.values():
@@ -125,7 +129,7 @@ class Logins(Actor):
         elif not settings.mqtt_authenticates or (settings.mqtt_allow_anonymous and not name):
             done(Login("nothing", name or None))
         elif name:
-            self._check_password(host, _Attempt(name, _NOBODY, password, wanted, done))
+            self._check_password(host, _Attempt(name, self._stranger, password, wanted, done))
         else:
             done(Refusal(Reason.NOT_AUTHORIZED, "this gate lets nobody in without credentials"))
 
@@ -187,15 +191,21 @@ class Logins(Actor):
             return
         self._hashing = True
         batch: list[_Attempt] = []
-        while self._attempts and len(batch) < BATCH:
-            host, waiting = self._attempts.popitem(last=False)
+        work = 0
+        while self._attempts and work < TURN:
+            host, waiting = next(iter(self._attempts.items()))
             attempt = waiting.popleft()
-            if waiting:
-                self._attempts[host] = waiting
+            work += attempt.user.iterations
+            if not waiting:
+                del self._attempts[host]
+            elif work >= TURN:
+                self._attempts.move_to_end(host)
             if self._is_proven(attempt):
                 self._conclude(attempt, True)
             elif attempt.wanted():
                 batch.append(attempt)
+            if not batch:
+                work = 0
         self._hashing = bool(batch)
         if batch:
             self.scope.in_thread(

@@ -18,9 +18,10 @@ from typing import NamedTuple
 from trunkline.core.settings.kinds import SettingError
 
 KEY = "mqtt_password_file"
-# About a millisecond, so that 10,000 devices with passwords of their own get back in within
-# seconds. A long random password, not the hash, is what protects a stolen file.
-ITERATIONS = 2000
+ITERATIONS = 210_000  # For a password that a person chose, and so can be guessed.
+# One that we generated cannot. These take about a millisecond, so that 10,000 devices with
+# passwords of their own get back in within seconds.
+FEW_ITERATIONS = 2000
 
 _HASH = re.compile(r"\$7\$([1-9]\d{0,6})\$([A-Za-z0-9+/]+=*)\$([A-Za-z0-9+/]{86}==)")
 _UNUSABLE = re.compile(r"[:\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -58,7 +59,9 @@ def load_users(path: Path) -> dict[str, User]:
     return users
 
 
-def add_user(path: Path, name: str, password: str, ids: Iterable[str] = ()) -> None:
+def add_user(
+    path: Path, name: str, password: str, ids: Iterable[str] = (), *, generated: bool = False
+) -> None:
     """Add a user or replace one, creating the file if need be. Raises SettingError."""
     ids = list(ids)
     if not name or name != name.strip() or name[0] == "#" or _UNUSABLE.search(name):
@@ -68,9 +71,9 @@ def add_user(path: Path, name: str, password: str, ids: Iterable[str] = ()) -> N
         raise SettingError(KEY, "an id pattern cannot hold a comma or a control character")
     if not password:
         raise SettingError(KEY, "the password is empty")
-    salt = secrets.token_bytes(12)
-    digest = hashlib.pbkdf2_hmac("sha512", password.encode(), salt, ITERATIONS)
-    entry = f"{name}:$7${ITERATIONS}${_base64(salt)}${_base64(digest)}"
+    salt, iterations = secrets.token_bytes(12), FEW_ITERATIONS if generated else ITERATIONS
+    digest = hashlib.pbkdf2_hmac("sha512", password.encode(), salt, iterations)
+    entry = f"{name}:$7${iterations}${_base64(salt)}${_base64(digest)}"
     _rewrite(path, name, entry + (f":{','.join(ids)}" if ids else ""))
 
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import structlog
-from gevent.event import Event
+from gevent.event import AsyncResult, Event
 
 from trunkline.actors.base import Actor
 from trunkline.core.gate import handshake, packets
 from trunkline.core.gate.handshake import Connect
-from trunkline.core.gate.packets import Reason
-from trunkline.core.topics import OWN_ID_PREFIX
+from trunkline.core.gate.packets import Publish, Reason
+from trunkline.core.topics import CLUSTER, OWN_ID_PREFIX, PREFIX
 from trunkline.net.mqtt.dialer import Dialer
 from trunkline.net.mqtt.leg import Leg
 
@@ -22,6 +22,7 @@ log = structlog.get_logger()
 # Handshakes under way at once: under Mosquitto's listen backlog, or enough for a distant broker.
 EMBEDDED_WINDOW, EXTERNAL_WINDOW = 64, 256
 PING_INTERVAL, RETRY = 10.0, 0.25
+DOTS_WAIT = 3.0
 
 
 class Dial(NamedTuple):
@@ -35,6 +36,8 @@ class Uplink(Actor):
     def open(self) -> None:
         self.up = False
         self.checks_passwords = False  # Whether the broker was seen to refuse a made-up user.
+        # Whether it reads `.` as `/`, as RabbitMQ does. None until that has been tried.
+        self.splits_at_dots: bool | None = None if self.process.settings.broker_url else False
         self._problem = "connecting to the broker"
         self._queue: deque[Dial] = deque()
         self._dialling = 0
@@ -91,6 +94,8 @@ class Uplink(Actor):
         try:
             if reason := handshake.connack_reason(*leg.frames[0]):
                 raise ConnectionError(f"it refuses broker_url's credentials (code {reason:#x})")
+            if self.splits_at_dots is None:
+                self.splits_at_dots = self._try_dots()
             problem = self._probe() if self.process.settings.mqtt_broker_auth else ""
             self.up, self._problem = True, problem
             while not leg.stream.closed and not ended.is_set() and leg.frames:
@@ -98,6 +103,29 @@ class Uplink(Actor):
                 leg.write(packets.PING)
                 ended.wait(PING_INTERVAL)
             raise ConnectionError("the connection was lost")
+        finally:
+            leg.end()
+
+    def _try_dots(self) -> bool:
+        """Publish on `a.b` and then on `a/b`, and see which a subscriber to `a/b` gets first."""
+        connect = _own_connect()
+        own = self.process.settings.broker_topic_prefix + CLUSTER.removeprefix(PREFIX)
+        root = f"{own}dots/{connect.client_id}/a".encode()
+        leg = self._dialer.connect(connect, as_gateway=True)
+        verdict: AsyncResult[bool] = AsyncResult()
+
+        def on_read() -> None:
+            frames, leg.frames = leg.frames, []
+            for data, _ in frames:
+                if data[0] == packets.SUBACK:
+                    leg.write(b"".join(Publish(root + s + b"b", s).write() for s in (b".", b"/")))
+                elif data[0] & 0xF0 == packets.PUBLISH and not verdict.ready():
+                    verdict.set(data.endswith(b"."))
+
+        leg.on_read = on_read
+        leg.write(packets.subscribe(b"\0\1", root + b"/b", 0))
+        try:
+            return bool(verdict.wait(DOTS_WAIT))  # Nothing comes if its ACL keeps us out.
         finally:
             leg.end()
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.connector.parts import DIRECT, Puppet, devices, direct, listed, outcome, status
+from tests.gate.peers import NOT_AUTHORIZED, Peers, gate, online
 from tests.harness import Mcp, Tree, eventually, free_port, listens
 from trunkline.demo import lamp
 from trunkline.sim import Client, Device
@@ -88,6 +89,18 @@ def test_devices_and_clients_behind_the_gate(tmp_path, rabbit):
             assert "note 1" in str(
                 client.call(client.discover("notes", timeout=60), "add", text="a")
             )
+
+
+def test_a_dot_lets_no_device_speak_for_another(tmp_path, rabbit):
+    with Puppet(rabbit.port, "spy", "spy") as spy:
+        spy.subscribe("$mcp-server/presence/#")
+        with Puppet(rabbit.port, "d1.home", "door"):
+            eventually(lambda: "$mcp-server/presence/d1/home/door" in [h.topic for h in spy.heard])
+    with gate(tmp_path, f'broker_url = "{rabbit.url}"') as tree, Peers(tree.mqtt_port) as peers:
+        topic = "$mcp-server/presence/d1.home/door"
+        assert peers("d1.home", "server", will=topic).code == NOT_AUTHORIZED
+        assert not peers("d1.home", "server").publish(topic, online())
+        assert peers("d1", "server").publish("$mcp-server/presence/d1/home/door", online())
 
 
 def test_nodes_find_each_other(tmp_path_factory, rabbit):

@@ -125,7 +125,7 @@ class TypeScriptClient(ClientDouble):
         return self.presence, json.dumps(DISCONNECTED), False, None
 
     def goodbye(self):
-        for name, sid in self.sessions.items():
+        for name, sid in [*self.sessions.items()]:
             self.publish(self.rpc(sid, name), DISCONNECTED)
         super().goodbye()
 

@@ -102,12 +102,28 @@ def test_a_board_without_a_description_kills_no_python_client(tree):
 
 
 @pytest.mark.parametrize("sdk", ["python", "erlang", "esp32"])
+def test_an_mqtt_client_that_keeps_its_id_reaches_a_device_that_has_reconnected(tree, sdk):
+    with (
+        DEVICES[sdk](f"{sdk}-k", tree.mqtt_url, f"kept/{sdk}") as device,
+        TypeScriptClient(f"kept-{sdk}", tree.mqtt_url) as client,
+    ):
+        for round in (1, 2):
+            eventually(lambda n=round: device.connections == n)
+            eventually(lambda: client.open(device.name, timeout=2))
+            client.list_tools(device.name)
+            assert works(client, device.name)
+            device.drop()
+        assert (len(device.ran), device.crashed) == (2, None)
+
+
+@pytest.mark.parametrize("sdk", ["python", "erlang", "esp32"])
 def test_an_mqtt_client_with_a_new_id_reaches_a_device_that_has_reconnected(tree, sdk):
     with DEVICES[sdk](f"{sdk}-a", tree.mqtt_url, f"again/{sdk}") as device:
         for round in (1, 2):
             eventually(lambda n=round: device.connections == n)
             with TypeScriptClient(f"again-{sdk}-{round}", tree.mqtt_url) as client:
                 eventually(lambda: client.open(device.name, timeout=2))
+                client.list_tools(device.name)
                 assert works(client, device.name)
                 device.drop()
         assert (len(device.ran), device.crashed) == (2, None)

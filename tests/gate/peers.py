@@ -23,7 +23,7 @@ _marks = itertools.count()
 def gate(directory, config="", files=None, users=None, **options):
     """A tree with only what the gate needs. Each user's password is its name, reversed."""
     for name, ids in (users or {}).items():
-        add_user(directory / "users", name, name[::-1], ids)
+        add_user(directory / "users", name, name[::-1], ids, generated=True)
     config += '\nmqtt_password_file = "users"' if users else ""
     only = PROCESSES if "broker_url" in config else ["broker", *PROCESSES]
     return Tree(directory, config, files, only=only, **options)

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,8 +10,9 @@ from trunkline.core.catalogue import Catalogue
 from trunkline.core.gate import acl
 from trunkline.core.gate.client import ClientGuard
 from trunkline.core.gate.device import DeviceGuard
+from trunkline.core.gate.guard import signature
 from trunkline.core.gate.messages import Denied
-from trunkline.core.gate.packets import Publish
+from trunkline.core.gate.packets import Publish, Refusal, write_properties
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
 from trunkline.core.settings import Settings
@@ -135,3 +137,44 @@ def test_wildcards_that_reach_a_prefix():
                 assert site(prefix.encode()).reaches_by_wildcard(pattern.encode()), pattern
     assert not site(b"mcp-").reaches_by_wildcard(b"sensors/#")
     assert not site().reaches_by_wildcard(b"#")
+
+
+def test_no_spelling_with_dots_gets_round_a_prefix_that_has_levels():
+    assert site(b"our/mcp-").is_guarded(b"our.mcp-rpc.c.d.door")
+    assert not site(b"our/mcp-").is_guarded(b"our.weather")
+
+
+def test_dots_are_denied_only_where_the_broker_splits_at_them():
+    for splits in True, False:
+        place = site()
+        place.splits_at_dots = lambda splits=splits: splits
+        guard = DeviceGuard(place, Caller("d1.home", ""), Grant(), declared=True)
+        assert allowed(guard.publish, Publish(b"$mcp-rpc/c/d1.home/door", b"{}")) != splits
+
+
+def test_a_call_s_arguments_stay_on_one_line_of_the_audit():
+    place, events = site(), []
+    place.report, place.audit_arguments = events.append, True
+    guard = ClientGuard(place, Caller("c", ""), Grant(), declared=True)
+    call = b'{"id":1,"method":"tools/call","params":{"name":"on","arguments":{\n"a":1\r\n}}}'
+    guard.publish(Publish(b"$mcp-rpc/c/d/door", call))
+    guard.leave()
+    assert [bytes(event.arguments) for event in events] == [b'{"a":1}']
+
+
+def test_a_device_is_never_left_with_overlapping_rpc_subscriptions():
+    def greeted(*patterns):
+        guard = DeviceGuard(site(), Caller("d", ""), Grant(), declared=True)
+        for pattern in patterns:
+            guard.subscribe(pattern)
+        sender = write_properties(signature("mcp-client", "c"))
+        guard.deliver(Publish(b"$mcp-server/d/door", b"{}", sender))
+        guard.publish(Publish(b"$mcp-rpc/c/d/door", b'{"id":1,"result":{}}'))
+        return guard
+
+    assert not greeted(b"$mcp-rpc/+/d/door").omitted
+    assert not greeted(b"$mcp-rpc/c/d/#").omitted
+    guard = greeted()
+    assert guard.omitted == b"$mcp-rpc/c/d/door"
+    with pytest.raises(Refusal):
+        guard.subscribe(b"$mcp-rpc/+/d/door")

@@ -130,3 +130,12 @@ require_certificate true"""
         lamp.publish("photos", b"x" * 200_000)
         assert lamp.next().payload == b"x" * 200_000
         assert peers("anonymous").code == UNAVAILABLE
+
+
+def test_ids_may_have_dots_on_a_broker_that_does_not_split_at_them(tmp_path):
+    with (
+        Mosquitto(tmp_path) as broker,
+        gate(tmp_path, f'broker_url = "{broker.url}"') as tree,
+        Peers(tree.mqtt_port) as peers,
+    ):
+        assert peers.device("lamp.1", "home/v1.2").code == 0

@@ -70,3 +70,10 @@ def test_mosquittos_own_file_loads(tmp_path):
         "zVUJyw5glxV7SpiNcyoORxdTrY/Qnn+ohBEIdNvipC3AsHDpKjBbgg=="
     )
     assert load_users(path)["bob"].accepts(b"secret")
+
+
+def test_a_chosen_password_is_hashed_far_longer_than_a_generated_one(tmp_path):
+    add_user(tmp_path / "users", "ann", "chosen")
+    add_user(tmp_path / "users", "lamp", "0123456789abcdef" * 2, generated=True)
+    users = load_users(tmp_path / "users")
+    assert (users["ann"].iterations, users["lamp"].iterations) == (210_000, 2000)

@@ -1,23 +1,19 @@
 """`trunkline init [--lan]`"""
 
-import fcntl
 import secrets
-import socket
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from trunkline.cli.common import Failure, config_option
+from trunkline.cli.manage.addresses import lan_addresses
 from trunkline.config import DEFAULT_FILE
-from trunkline.core.addresses import is_loopback
 from trunkline.core.settings.kinds import SettingError
 from trunkline.net.bind import bind
 from trunkline.services.gate.passwords import add_user
 
 PASSWORD_FILE, FIRST_USER = "mqtt_users", "device"
-_SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
 
 _TEMPLATE = """\
 # Trunkline's configuration, in HOCON. Paths are relative to this file; ${{VAR}} reads the
@@ -72,8 +68,8 @@ def command(path: Path | None, lan: bool) -> None:
     click.echo(f"Wrote {target}.")
     if lan:
         password = secrets.token_hex(16)
-        add_user(users, FIRST_USER, password, ["*"])
-        brokers = "  or  ".join(f"mqtt://{host}:{mqtt_port}" for host in _lan_addresses())
+        add_user(users, FIRST_USER, password, ["*"], generated=True)
+        brokers = "  or  ".join(f"mqtt://{host}:{mqtt_port}" for host in lan_addresses())
         click.echo(f"""\
 Wrote {users}.
 
@@ -98,14 +94,3 @@ def free_port(usual: int, users: str) -> int:
                 click.echo(f"Port {usual} is in use, so {users} connect to port {port}.")
             return port
     return usual
-
-
-def _lan_addresses() -> list[str]:
-    """This host's IPv4 addresses, in the order of its interfaces; failing that, its name."""
-    found = []
-    with socket.socket(type=socket.SOCK_DGRAM) as handle:
-        for _, name in socket.if_nameindex():
-            with suppress(OSError):
-                request = fcntl.ioctl(handle, _SIOCGIFADDR, name.encode().ljust(64, b"\0"))
-                found.append(socket.inet_ntoa(request[20:24]))
-    return [address for address in found if not is_loopback(address)] or [socket.gethostname()]

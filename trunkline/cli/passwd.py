@@ -49,7 +49,8 @@ def command(
     else:
         password = secrets.token_hex(16) if generate else _ask()
         globs = [glob.strip() for listed in ids for glob in listed.split(",") if glob.strip()]
-        passwords.add_user(file, name, password, old.ids if old and not ids else globs)
+        allowed = old.ids if old and not ids else globs
+        passwords.add_user(file, name, password, allowed, generated=generate)
         if generate:
             click.echo(password)
     done = "Removed" if delete else "Changed" if old else "Added"

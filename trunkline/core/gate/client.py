@@ -180,7 +180,7 @@ class ClientGuard(Guard):
             self._end_call(next(iter(self._calls)), "unknown")
         event = Event(self.caller, "tools/call", "", topic.name, request.subject[:200], topic.sid)
         if self.site.audit_arguments:
-            event.arguments = request.params.get("arguments")
+            event.arguments = Raw(jsonrpc.one_line(bytes(request.params["arguments"])))
         self._calls[call] = event, self.site.clock()
 
     def _end_call(self, call: tuple[str, bytes], outcome: str) -> None:

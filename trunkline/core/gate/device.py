@@ -12,6 +12,7 @@ from trunkline.core.grant import Grant
 from trunkline.core.topics import Kind, Topic
 
 SERVER_NAME = "MCP-SERVER-NAME"
+MAX_GREETED = 64
 MAX_NAMES = 16  # That one connection may have announced at a time.
 
 
@@ -22,13 +23,15 @@ class DeviceGuard(Guard):
     device calls itself, and translates both ways.
     """
 
-    __slots__ = ("_announced", "_own_name", "_will_name")
+    __slots__ = ("_announced", "_greeted", "_hears_all", "_own_name", "_will_name")
     side = "mcp-server"
 
     def __init__(self, site: Site, caller: Caller, grant: Grant, *, declared: bool) -> None:
         super().__init__(site, caller, grant, declared=declared)
         self._own_name = self._will_name = ""
         self._announced: tuple[str, ...] = ()
+        self._greeted: tuple[str, ...] = ()  # Clients whose `initialize` it has yet to act on.
+        self._hears_all: bool | None = None  # Whether by a wildcard; False once we subscribed it.
         self.regrant(grant)
 
     def regrant(self, grant: Grant) -> None:
@@ -82,13 +85,23 @@ class DeviceGuard(Guard):
     def _may_subscribe(self, wanted: Topic) -> Topic:
         if not acl.device_may_receive(wanted, self.caller.client_id):
             raise Denied("a server may subscribe only to its own topics and to clients' presence")
-        if "+" in wanted.name or "#" in wanted.name:
+        is_wide = "+" in wanted.name or "#" in wanted.name
+        if wanted.kind is Kind.RPC:
+            self._note_subscription(wanted.cid, is_wide or wanted.cid == "+")
+        if is_wide:
             return self._public(wanted)
         public = self._named(wanted)
         if wanted.kind is Kind.CONTROL and not self._own_name:
             self._own_name = wanted.name
             self.regrant(self.grant)  # Forgets what was translated without it.
         return public
+
+    def _note_subscription(self, cid: str, by_wildcard: bool) -> None:
+        self._greeted = tuple(other for other in self._greeted if other != cid)
+        if by_wildcard:
+            if self._hears_all is False:  # Overlapping ours, it would bring each call twice.
+                raise Refusal(Reason.ADMINISTRATIVE, "subscribe to RPC topics before answering")
+            self._hears_all, self._greeted = True, ()
 
     def _may_receive(self, topic: Topic) -> Topic:
         given = self.grant.server_name
@@ -104,6 +117,11 @@ class DeviceGuard(Guard):
         if topic.kind is not Kind.SERVER_PRESENCE:
             if not self.declared:
                 message.properties += UNDECLARED
+            if topic.cid in self._greeted and b'"result"' in message.payload:
+                # After a reconnect, Python and ESP32 devices answer a client that they know
+                # without subscribing again. Should this one still do so, that replaces ours.
+                self._note_subscription(topic.cid, by_wildcard=False)
+                self.omitted, self._hears_all = self.site.on_broker(topic), False
             return
         others = tuple(name for name in self._announced if name != topic.name)
         if len(others) >= MAX_NAMES:
@@ -122,3 +140,9 @@ class DeviceGuard(Guard):
     def _filter(self, message: Publish, topic: Topic) -> None:
         if message.first & packets.RETAIN and topic.kind in (Kind.CONTROL, Kind.RPC):
             raise Denied("a retained request is an old one")
+        if topic.kind is Kind.CONTROL and not self._hears_all:
+            for key, value in packets.read_properties(message.properties):
+                if key == packets.USER_PROPERTY:
+                    name, cid = packets.read_user_property(value)
+                    if name == topics.CLIENT_ID and not cid.startswith(topics.OWN_ID_PREFIX):
+                        self._greeted = (*self._greeted[1 - MAX_GREETED :], cid)

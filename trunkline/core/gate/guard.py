@@ -20,6 +20,7 @@ _SET_BY_THE_GATE = (
     topics.CLIENT_ID,
     topics.VOUCHED_IDENTITY,
     topics.ANNOUNCED_AT,
+    topics.DUE,
 )
 
 
@@ -54,6 +55,7 @@ class Guard(ABC):
         "caller",
         "declared",
         "grant",
+        "omitted",
         "site",
     )
     side: ClassVar[acl.Side]
@@ -65,6 +67,7 @@ class Guard(ABC):
         self._receives: dict[bytes, Route] = {}
         self._unsigned: bytes | None = None
         self._signed = b""
+        self.omitted = b""  # A subscription that must go ahead of the message just published.
 
     def regrant(self, grant: Grant) -> None:
         """The rules or the hosted names have changed. Raises Refusal if the connection must end."""
@@ -79,7 +82,8 @@ class Guard(ABC):
         route = self._sends.get(message.topic)
         if route is None:
             topic = self._may_publish(read_topic(message.topic))
-            route = _remember(self._sends, message.topic, Route(topic, self.site.on_broker(topic)))
+            self.site.check_levels(onward := self.site.on_broker(topic))
+            route = _remember(self._sends, message.topic, Route(topic, onward))
         if message.properties != self._unsigned:
             self._signed, self._unsigned = self._sign(message.properties), message.properties
         message.properties = self._signed

@@ -288,6 +288,11 @@ def decline(data: bytes, body: int, reason: Reason | None) -> bytes:
     return packet(first, reader.take(2), bytes((reason,)) if reason else b"")
 
 
+def subscribe(packet_id: bytes, pattern: bytes, options: int) -> bytes:
+    """An MQTT 5 SUBSCRIBE to one filter."""
+    return packet(SUBSCRIBE | 2, packet_id, block(b""), sized(pattern), bytes((options,)))
+
+
 def disconnect(refusal: Refusal) -> bytes:
     properties = write_properties([reason_string(refusal.cause)])
     return packet(DISCONNECT, bytes((refusal.reason,)), block(properties))

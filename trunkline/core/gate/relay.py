@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from trunkline.core.gate import acl, messages, packets
+from trunkline.core.gate import acl, due, messages, packets
 from trunkline.core.gate.guard import Diverted, Guard, read_topic
 from trunkline.core.gate.messages import Denied
 from trunkline.core.gate.packets import Frame, Publish, Reader, Reason, Refusal
@@ -14,6 +14,7 @@ MAX_PARTLY_REFUSED = 256  # SUBSCRIBEs that await the broker's half of their ans
 # What a connection spends and earns by a packet on the protocol's topics. One that answers what
 # it receives never runs out; one that floods does, and is then read more slowly.
 MESSAGE_COST, DENIAL_COST, PRESENCE_COST, DELIVERY_CREDIT = 1, 10, 20, 2
+_OWN_ID = b"\xff\xff"  # The packet id of the subscriptions that a guard adds.
 
 
 class NeedsGuard(Exception):
@@ -27,6 +28,7 @@ class Relay:
     """Appends what it passes on, and what it answers itself, to `to_broker` and `to_client`."""
 
     __slots__ = (
+        "_own_subscriptions",
         "_partly_refused",
         "_site",
         "_will",
@@ -44,6 +46,7 @@ class Relay:
         self.barred = ""  # Why it can have no guard, and so none of the protocol's topics.
         self.credit = 0.0
         self._will = b""  # The topic of a will that the guard made, while it stands.
+        self._own_subscriptions = 0  # Those that the guard added, and the broker has yet to answer.
         self._partly_refused: dict[bytes, list[bool]] = {}
 
     def will(self, will: Publish | None) -> Publish | None:
@@ -56,6 +59,7 @@ class Relay:
             return None
         will = self.guard.will(will)
         self._will = will.topic if will else b""
+        self._site.check_levels(self._will)
         return will
 
     def leave(self) -> list[bytes]:
@@ -102,6 +106,9 @@ class Relay:
             ):
                 to_broker.append(self.decline(frame))
                 return
+        elif kind == packets.SUBACK and self._own_subscriptions and data.startswith(_OWN_ID, body):
+            self._own_subscriptions -= 1
+            return
         elif kind == packets.SUBACK and self._partly_refused:
             data = self._complete_suback(frame)
         to_client.append(data)
@@ -113,6 +120,10 @@ class Relay:
         if self.guard is None:
             return b""
         message = packets.read_publish(frame[0], frame[1], topic)
+        if due.is_stamped(message.properties):
+            if (rest := due.take(message.properties, self._site.clock())) is None:
+                return b""
+            message.properties = rest
         try:
             self.guard.deliver(message)
         except Denied as denial:
@@ -140,6 +151,10 @@ class Relay:
             if self.guard and message and (answer := self.guard.answer(message, denial)):
                 to_client.append(answer.write())
         else:
+            if self.guard.omitted:
+                to_broker.append(packets.subscribe(_OWN_ID, self.guard.omitted, packets.NO_LOCAL))
+                self.guard.omitted = b""
+                self._own_subscriptions += 1
             self.credit -= PRESENCE_COST if message.first & packets.RETAIN else MESSAGE_COST
             to_broker.append(message.write())
 

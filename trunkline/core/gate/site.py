@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 
 from trunkline.core import jsonrpc, topics
 from trunkline.core.catalogue import Catalogue
+from trunkline.core.gate.messages import Denied
 from trunkline.core.roles import Role, read_roles
 from trunkline.core.topics import OWN_ID_PREFIX, Topic
 
@@ -44,6 +45,7 @@ class Site:
     clock: Callable[[], float]  # Unix time.
     report: Callable[[Event], object]
     audit_arguments: bool = False
+    splits_at_dots: Callable[[], bool] = lambda: False  # Whether the broker may read `.` as `/`.
     _heard: OrderedDict[tuple[str, str], tuple[tuple[Role, ...], float]] = field(
         default_factory=OrderedDict
     )
@@ -54,6 +56,8 @@ class Site:
         Brokers put `$share/group/`, `$queue/`, `$delayed/5/` and the like before a topic.
         """
         if topic.startswith((PREFIX, self.broker_prefix)):
+            return True
+        if b"." in topic and _slashed(topic).startswith(_slashed(self.broker_prefix)):
             return True
         return topic[:1] == b"$" and (b"/" + PREFIX in topic or b"/" + self.broker_prefix in topic)
 
@@ -73,6 +77,11 @@ class Site:
 
     def on_broker(self, topic: Topic) -> bytes:
         return self.broker_prefix + topic.text("").encode()
+
+    def check_levels(self, on_broker: bytes) -> None:
+        """Raises Denied for a topic that the broker would deliver as another's."""
+        if b"." in on_broker[len(self.broker_prefix) :] and self.splits_at_dots():
+            raise Denied("this broker reads a dot as a slash, so no id or name may have one")
 
     def is_hosted(self, name: str) -> bool:
         return name in self.configured_names or self.catalogue.is_hosted(name)
@@ -99,6 +108,10 @@ class Site:
         device = self.catalogue.devices.get(topic.name, {}).get(topic.sid)
         offer = self.catalogue.offers.get(device.listing) if device else None
         return offer.tools if offer else {}
+
+
+def _slashed(topic: bytes) -> bytes:
+    return topic.replace(b".", b"/")
 
 
 @lru_cache(maxsize=1024)
