@@ -15,7 +15,7 @@ from trunkline.core.session.session import Done, NotSent, Session
 from trunkline.core.session.survey import Items, Survey
 from trunkline.core.topics import Kind, Topic
 from trunkline.services.connector.connection import FAILURE, NO_SUBSCRIBERS
-from trunkline.services.connector.engine import sent_by
+from trunkline.services.connector.engine import expiring, sent_by
 from trunkline.services.connector.listings import Lists, Stock
 from trunkline.services.connector.roster import Key, Record
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 CHATTER_RATE = 2000  # Messages a second that a device may send, beyond its replies.
 RESURVEY_DELAY = 0.1
-ENVELOPE = 256  # What a call's packet holds besides its topic, params and `_meta`.
+ENVELOPE = 288  # What a call's packet holds besides its topic, params and `_meta`.
 
 _CLIENT = "mcp-client"
 _TOOLS = "tools/list"
@@ -117,8 +117,8 @@ class DeviceSession(Session):
             return
         self._credit += 1
         self._silent_since = self._silent_since or self.last_used
-        # Rounded down, so that the broker does not keep a call past its deadline.
-        properties = sent_by(_CLIENT, self.cid, int(job.deadline - self.last_used) or 1)
+        gated = self._fleet.process.settings.embeds_broker
+        properties = expiring(_CLIENT, self.cid, job.deadline - self.last_used, gated=gated)
         if self.ready:
             self._link.send(self.topic, data, properties, job.deadline)
             return

@@ -9,7 +9,7 @@ import structlog
 
 from trunkline.core.topics import Kind, Topic
 from trunkline.services.connector.connection import FAILURE, Connection
-from trunkline.services.connector.engine import sent_by
+from trunkline.services.connector.engine import expiring
 from trunkline.services.connector.roster import Key
 
 log = structlog.get_logger()
@@ -54,7 +54,7 @@ class Discovery:
         self._recalls: OrderedDict[Key, None] = OrderedDict()
         self._stop = link.scope.every(TICK, self._tick)
         self._closed = False
-        lasting = sent_by(link.component, link.client_id, MARKER_LIFE)
+        lasting = expiring(link.component, link.client_id, MARKER_LIFE)
         if not link.send_confirmed(self._topic, b"1", lasting, self._subscribe, retain=True):
             self._subscribe(FAILURE)
 

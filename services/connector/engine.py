@@ -5,6 +5,7 @@ bytes are framed and buffered outside it. An engine lives for one connection, so
 chance to send anything again.
 """
 
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.exception import MalformedPacket
 
 from trunkline.core import topics
-from trunkline.core.gate import packets
+from trunkline.core.gate import due, packets
 
 _SUCCESS = MQTTErrorCode.MQTT_ERR_SUCCESS
 
@@ -41,10 +42,17 @@ def sender(component: str, client_id: str) -> bytes:
 
 
 @lru_cache(maxsize=4096)
-def sent_by(component: str, client_id: str, expiry: int = 0) -> Packed:
-    """The properties of an MCP message. `expiry` is in seconds; 0 means none."""
-    lifetime = b"%c%b" % (packets.MESSAGE_EXPIRY, expiry.to_bytes(4)) if expiry else b""
-    return Packed(packets.block(lifetime + sender(component, client_id)))
+def sent_by(component: str, client_id: str) -> Packed:
+    """The properties of an MCP message."""
+    return Packed(packets.block(sender(component, client_id)))
+
+
+def expiring(component: str, client_id: str, seconds: float, *, gated: bool = False) -> Packed:
+    """The properties of a message with an expiry. `gated`: it will pass this host's gate."""
+    stamp = due.stamp(time.time() + seconds) if gated else b""
+    # Rounded down, so that the broker does not keep a call past its deadline.
+    lifetime = b"%c%b" % (packets.MESSAGE_EXPIRY, (int(seconds) or 1).to_bytes(4))
+    return Packed(packets.block(stamp + lifetime + sender(component, client_id)))
 
 
 class Received(NamedTuple):
