@@ -103,14 +103,14 @@ def test_an_operator_moves_over_and_finds_why_a_call_was_denied(tmp_path):
 
 def test_an_engineer_mends_one_entry_and_disturbs_no_other(tmp_path):
     notes = {"command": NOTES_SERVER[0], "args": NOTES_SERVER[1:]}
-    tree = Tree(tmp_path, wait=False)
+    tree = Tree(tmp_path)
     entries = json.loads(output(tree, "connect", "claude-desktop"))["mcpServers"]
     entries |= {"notes": notes, "memo": notes | {"args": ["-m", "mistyped"]}, "c++": notes}
     tree.write("mcp.json", {"mcpServers": entries})
-    tree.configure(example("getting-started.md", "hocon"))
-    tree.read_settings()
 
     with tree:
+        tree.configure(example("getting-started.md", "hocon"))
+        assert re.search(r"warning: .*mcp\.json:\d+: c\+\+: ", tree.reload().stdout)
         client = Mcp(tree.url)
         eventually(lambda: "notes__add" in client.tools(), 90)
         assert client.text("notes__add", {"text": "before"}) == "Saved as note 1."

@@ -13,6 +13,7 @@ from trunkline.cli.manage.checks import (
     module_files,
     upstream_faults,
 )
+from trunkline.config.convert import process_key
 from trunkline.core.settings import Settings
 from trunkline.core.settings.access import AccessSettings, RuleFile
 from trunkline.core.settings.fleet import FleetSettings
@@ -104,7 +105,8 @@ def _for_connector(settings: Settings) -> object:
 def _validated(old: Settings) -> Settings:
     new = config.load(old.config_file) if old.config_file else old
     for key in new.refused_servers.keys() - old.refused_servers.keys():
-        raise SettingError("mcp_servers_file", new.refused_servers[key])
+        if process_key(key) in old.upstreams:  # A slip must not take a working server away.
+            raise SettingError("mcp_servers_file", new.refused_servers[key])
     touched = [name for name in new.processes if _files_changed(new, Home(old), name)]
     for fault in module_faults(new, touched):
         raise SettingError("a module is broken", fault)
