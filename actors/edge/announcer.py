@@ -1,6 +1,7 @@
 """The streams that clients keep open, and the notifications that go on them."""
 
 import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ from msgspec import Raw
 from trunkline.actors.base import Actor
 from trunkline.actors.directory import Directory
 from trunkline.actors.edge.exchange import Client, Sink
-from trunkline.actors.edge.switchboard import Switchboard
+from trunkline.actors.edge.switchboard import Switchboard, overloaded
 from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, lists, revisions, routing, wire
 from trunkline.core.jsonrpc import RpcError, field
@@ -64,6 +65,7 @@ class Announcer(Actor):
     def open(self) -> None:
         self.views = Views(self._directory.catalogue, self.process.settings)
         self.listeners: dict[str, Listener] = {}  # By session.
+        self._by_identity: Counter[str] = Counter()
         self._due = False
         self._pause = COALESCE
         self._board.on_event = self._on_event
@@ -83,26 +85,40 @@ class Announcer(Actor):
     def metrics(self) -> Iterable[Sample]:
         yield Sample("streams", len(self.listeners))
 
+    def check_room(self, identity: str) -> None:
+        """Raises RpcError. Streams last, so one caller's must not take every connection."""
+        if identity and self._by_identity[identity] * 2 >= self.process.settings.max_connections:
+            raise overloaded("You have too many streams open.")
+
     def add(self, listener: Listener) -> None:
         self.end(listener.client.caller.session)
         self.listeners[listener.client.caller.session] = listener
+        self._by_identity[listener.client.caller.identity] += 1
         for kind in listener.seen:
             listener.seen[kind] = self._hash(listener.client, kind)
 
     def remove(self, listener: Listener) -> None:
         """The client has closed the stream."""
         if self.listeners.get(listener.client.caller.session) is listener:
-            del self.listeners[listener.client.caller.session]
+            self._take(listener.client.caller.session)
 
     def end(self, session: str) -> None:
-        if listener := self.listeners.pop(session, None):
-            listener.end()
+        if session in self.listeners:
+            self._take(session).end()
 
     def review(self) -> None:
         """Soon, tell each listener which of its lists are no longer as it saw them."""
         if not self._due and self.listeners:
             self._due = True
             self.scope.later(self._pause, self._compare)
+
+    def _take(self, session: str) -> Listener:
+        listener = self.listeners.pop(session)
+        identity = listener.client.caller.identity
+        self._by_identity[identity] -= 1
+        if not self._by_identity[identity]:
+            del self._by_identity[identity]
+        return listener
 
     def _hash(self, client: Client, kind: str) -> int:
         view = client.view(self.views)

@@ -15,6 +15,7 @@ from trunkline.net.tls import TlsStream
 
 MAX_HEAD = 64 * 1024
 MAX_UPLOADS = 256 * 2**20  # Of all the bodies that are still arriving.
+SMALL_BODY = 64 * 1024  # Gets in even then, so that stalled uploads keep no ordinary call out.
 MAX_BACKLOG = 64 * 2**20  # Unread by one client.
 # In seconds, which the server counts out by calling `tick`.
 REQUEST_TIME = 30  # To send a request, plus a second for every 64 KiB of its body.
@@ -200,7 +201,7 @@ class Connection:
         self._host.uploading += len(body)
         if self._size > self._host.max_body:
             raise self._too_large()
-        if self._host.uploading > MAX_UPLOADS:
+        if self._host.uploading > MAX_UPLOADS and self._size > SMALL_BODY:
             raise _Refusal(503, "Too much is being uploaded at once. Try again shortly.")
 
     def on_message_complete(self) -> None:

@@ -14,7 +14,7 @@ from trunkline.core import jsonrpc, revisions, wire
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.principal import Principal
 from trunkline.services.http.auth import Authenticator, Refusal
-from trunkline.services.http.connection import Connection, Request
+from trunkline.services.http.connection import RETRY, Connection, Request
 from trunkline.services.http.legacy_sse import LegacySse, Relayed
 from trunkline.services.http.origins import Forbidden, Origins, preflight
 from trunkline.services.http.sinks import refuse
@@ -126,6 +126,12 @@ class Endpoint(Actor):
         self, connection: Connection | Relayed, request: Request, visit: Visit, trace: bytes | None
     ) -> None:
         client = visit.client
+        if request.method == b"GET":
+            try:
+                self._announcer.check_room(client.caller.identity)
+            except RpcError as refusal:
+                refuse(connection, 429, visit.cors + RETRY, refusal)
+                return
         if client.caller.session in self._ended:
             refuse(connection, 404, visit.cors, _NO_SESSION)
         elif client.server and not client.view(self._announcer.views).shelf(client.server):
