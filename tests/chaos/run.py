@@ -1,10 +1,12 @@
 """One chaos run: faults, one after another, under load; then the verdict and the figures."""
 
+import os
 import random
 import statistics
 import time
 from collections import Counter
 from contextlib import nullcontext
+from math import inf
 
 from tests.chaos import disk
 from tests.chaos.clients import PATHS, Clients
@@ -22,27 +24,19 @@ def chaos(directory, private_disk, seed, count, only):
     pauses = random.Random(seed)
     state = disk.small(directory / ".trunkline") if private_disk else nullcontext()
     with state, Rig(directory) as rig:
-        tree = rig.start().tree
-        processes = list(tree.settings.processes)
+        processes = rig.start().tree.settings.processes
         with Clients(rig) as clients, Load(clients, seed) as load:
             _await_paths(load, PATHS, time.monotonic())
             calm = time.monotonic()
-            for number, fault in enumerate(plan(processes, seed, count, only), 1):
-                time.sleep(pauses.uniform(0, 0.25))
-                others = {name: tree.pid(name) for name in processes if name != fault.part}
-                done.append(fault)
-                try:
-                    inflict(rig, fault, private_disk)
-                    _recover(rig, load, fault)
-                except AssertionError as error:
-                    wrong.append(f"fault {number}, {fault}: no recovery: {error}")
-                    break
-                print(f"{number:4} {fault.began - started:7.1f} s  {fault!s:28}", end="")
-                print(f"recovered in {fault.recovery:.1f} s")
-                if fault.recovery > fault.allowed:
-                    wrong.append(f"fault {number}, {fault}: recovery took {fault.recovery:.1f} s")
-                if died := [name for name, pid in others.items() if tree.pid(name) != pid]:
-                    wrong.append(f"fault {number}, {fault}: it also ended {died}")
+            try:
+                for number, fault in enumerate(plan(processes, seed, count, only), 1):
+                    time.sleep(pauses.uniform(0, 0.25))  # So that faults fall between ticks too.
+                    done.append(fault)
+                    print(f"{number:4} {time.monotonic() - started:7.1f} s  {fault!s:28}", end="")
+                    found = _suffer(rig, load, fault, private_disk)
+                    wrong += [f"fault {number}, {fault}: {what}" for what in found]
+            except (AssertionError, KeyboardInterrupt) as error:
+                wrong.append(f"stopped at fault {len(done)} of {count}: {error!r}")
             time.sleep(2)  # For anything that is still to be replayed.
         runs = rig.runs()
 
@@ -51,8 +45,26 @@ def chaos(directory, private_disk, seed, count, only):
         for key in judge(call, runs.get(call.tag, []), done):
             broken[key] += 1
             wrong.append(f"{key}: {_story(call, runs.get(call.tag, []), started)}")
-    _report(done, calls, broken, time.monotonic() - started)
+    _report(
+        [fault for fault in done if fault.recovered < inf],
+        calls,
+        broken,
+        time.monotonic() - started,
+    )
     return wrong
+
+
+def _suffer(rig, load, fault, private_disk):
+    """Inflict one fault and see it out. Yields what is wrong."""
+    tree = rig.tree
+    others = {name: tree.pid(name) for name in tree.settings.processes if name != fault.part}
+    inflict(rig, fault, private_disk)
+    _recover(rig, load, fault)
+    print(f"recovered in {fault.recovery:4.1f} s  (load {os.getloadavg()[0]:.1f})")
+    if fault.recovery > fault.allowed:
+        yield f"recovery took {fault.recovery:.1f} s"
+    if died := [name for name, pid in others.items() if tree.pid(name) != pid]:
+        yield f"it also ended {died}"
 
 
 def _await_paths(load, paths, since):

@@ -39,7 +39,7 @@ def judge(call, runs, faults):
     if runs and call.outcome in ("not_sent", "unsent"):
         yield "untrue"
     if runs and call.path != DIRECT:
-        limit = min(deadline, call.ended) if call.outcome == "unknown" else deadline
+        limit = call.ended if call.outcome == "unknown" else deadline  # Reported by its deadline.
         held = [f.ended for f in met if f.part in BEYOND[call.server]]
         if runs[0][1] > max([limit, *held]) + SLACK:
             yield "late"
