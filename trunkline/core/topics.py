@@ -13,6 +13,7 @@ CLIENT_ID = "MCP-MQTT-CLIENT-ID"
 # The gate removes these two from what it receives, and sets them itself.
 VOUCHED_IDENTITY = "TRUNKLINE-IDENTITY"  # On `initialize`: see core/vouch.py.
 ANNOUNCED_AT = "TRUNKLINE-ANNOUNCED"  # On presence: Unix time.
+DUE = "TRUNKLINE-DUE"  # On the connector's calls, as far as the gate: see core/gate/due.py.
 
 # MQTT lets a broker end a connection over a control character or a non-character; Mosquitto does.
 _MALFORMED = r"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef" + "".join(
