@@ -3,6 +3,8 @@
 import json
 import re
 import signal
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -227,3 +229,19 @@ def test_a_restart_touches_only_that_process(tree, scraper):
     assert [name for name, pid in before.items() if tree.pid(name) != pid] == ["upstream-notes"]
     found = families(tree, scraper)
     assert total(found, "trunkline_process_restarts_total", process="upstream-notes") == 1
+
+
+def test_a_front_end_answers_the_request_that_restarts_it(tree):
+    tree.wait_ready()
+    with closing(HTTPConnection("127.0.0.1", tree.http_port, timeout=30)) as connection:
+
+        def ask(method, path, body=None):
+            connection.request(method, path, body, bearer(operator(tree)))
+            return json.loads(connection.getresponse().read())
+
+        ask("GET", "/console/api/calls")
+        counts = {name: tree.status()[name]["connections"] for name in ("http-0", "http-1")}
+        own = max(counts, key=counts.get)
+        pid = tree.pid(own)
+        assert ask("POST", "/console/api/restart", json.dumps({"name": own})) == {"pid": pid}
+    eventually(lambda: tree.pid(own) not in (None, pid))

@@ -65,7 +65,11 @@ function branch(process) {
         servers.map((server) => leaf(server.name, server.state,
           [count(server.tools, "tool"), count(server.instances.length, "instance")])),
         !actors.length && h("li", {}, quiet("It reports no actors.")))),
-    pid && h("button", { "aria-label": `Restart ${name}`, onclick: () => restart(name) }, "Restart"),
+    h("button", {
+      "aria-label": `Restart ${name}`,
+      "aria-disabled": String(!pid), // It stays while the process is away, to keep the focus.
+      onclick: () => pid && restart(name),
+    }, "Restart"),
     problem && h("p", { class: "remark bad" }, problem),
     problem && stderr.length > 0 && h("pre", { class: "remark" }, [...new Set(stderr)].join("\n")),
     crashed.map((actor) => h("p", { class: "remark warn" }, `Last error of ${actor.name}: ${actor.last_error}`)),
