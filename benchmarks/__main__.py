@@ -38,7 +38,7 @@ def _run(bench: Bench, name: str) -> Outcome:
 
 @click.command(epilog=_EPILOG, context_settings={"show_default": True})
 @click.argument("rows", nargs=-1, type=click.Choice(list(ROWS)), metavar="[ROW]...")
-@click.option("--seconds", default=1.0, type=click.FloatRange(0.05), help="Length of a round.")
+@click.option("--seconds", default=0.7, type=click.FloatRange(0.05), help="Length of a round.")
 @click.option("--rounds", default=3, type=_COUNT, help="Rounds for each contestant.")
 @click.option("--devices", default=(1000, 10_000), type=_COUNT, multiple=True, help="Fleet sizes.")
 @click.option("--retained", default=100_000, type=_COUNT, help="Retained announcements.")

@@ -19,7 +19,7 @@ from benchmarks.results import Measure, Outcome, Run, Series
 CONNECTIONS = 32
 STDIO_PEERS = (SUPERGATEWAY, NPM_PROXY, CONTEXTFORGE)
 PLAIN = {"stdio_servers": {"echo": stdio_server()}}
-WARM_UP, NODE_WARM_UP = 0.5, 4.0  # In rounds. Node's compiler needs a few seconds of load, once.
+WARM_UP, NODE_WARM_UP = 0.5, 5.0  # In rounds. Node's compiler needs a few seconds of load, once.
 QUALIFYING = 0.6  # A peer below this share of the best peer's score in the warm-up is left out.
 
 AnyLane = TypeVar("AnyLane", bound=Lane)

@@ -6,7 +6,7 @@ from math import ceil, floor, log2
 
 from benchmarks.results import Figure
 
-WIDTH, LEFT, RIGHT, TOP, STEP = 900, 270, 230, 64, 26
+WIDTH, LEFT, RIGHT, TOP, STEP = 900, 290, 190, 64, 26
 _STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1c2430 }
 .title { font-size: 15px; font-weight: 600 } .quiet { fill: #5b6675 }
@@ -54,7 +54,7 @@ def draw(figures: Sequence[Figure]) -> str:
             text(LEFT - 12, top + 17, figure.name, "end"),
             f'<rect class="{kind}" x="{start}" y="{top + 5}" {size} rx="2"/>',
             text(WIDTH - RIGHT + 50, top + 17, f"{value:.1f}x", "end"),
-            text(WIDTH - RIGHT + 58, top + 17, figure.reference, kind="quiet"),
+            text(WIDTH - RIGHT + 58, top + 17, figure.reference.partition(",")[0], kind="quiet"),
         ]
         if figure.name in marks:
             parts.append(f'<path class="mark" d="M{x(marks[figure.name])} {top + 2}v22"/>')

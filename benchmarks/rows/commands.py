@@ -98,5 +98,5 @@ def reload(bench: Bench) -> Iterator[Figure]:
     yield timed(bench, gateway, "reload", f"{suffix}, none changed")
     gateway.configure({"stdio_servers": servers | {"echo0": stdio_server(2)}})
     yield timed(bench, gateway, "reload", f"{suffix}, one changed", rounds=1)
-    HttpLane(gateway.port).tool("echo0__pad_00001")
+    gateway.until(partial(HttpLane(gateway.port).tool, "echo0__pad_00001"))
     yield from console_data(bench, gateway, suffix)
