@@ -104,8 +104,11 @@ class Owner(Actor, ABC):
                 raise NotSent("The server is restarting. Try again in a few seconds.")
             if call.method in _STATEFUL:
                 self._change_client(edge, call)
-            else:
-                self.session_for(call).submit(edge, call)
+                return
+            session = self.session_for(call)
+            if call.method == "tasks/list" and session.identity is None:
+                raise NotSent(f"{session.label} is shared, so it would list other callers' tasks.")
+            session.submit(edge, call)
         except NotSent as refusal:
             self._fail(edge, call, "not_sent", str(refusal))
 

@@ -110,6 +110,8 @@ class Endpoint(Actor):
         if isinstance(principal, Refusal):
             self._deny(connection, request, principal, cors)
             return
+        if isinstance(connection, Connection) and connection.stream.closed:
+            return  # It left during the wait, so nothing would cancel its call or end its stream.
         headers, ticket = request.headers, None
         text = place.ticket or headers.get(b"mcp-session-id", b"").decode("latin-1")
         if text and headers.get(b"mcp-protocol-version") != revisions.MODERN.encode():

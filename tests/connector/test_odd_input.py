@@ -163,3 +163,19 @@ def test_a_subscription_keeps_nothing_bulky(tree):
         kept = tree.home.run / "connector.clients"
         eventually(lambda: b"x://a" in kept.read_bytes())
         assert kept.stat().st_size < 1024
+
+
+def test_a_device_s_tasks_are_not_disclosed_to_its_other_callers(tree):
+    """Its callers share one session, so to the device all tasks are one client's."""
+    with Puppet(tree.mqtt_port, "k1", "k") as device:
+
+        def call_with_news(request):
+            news = {"taskId": "someone-elses", "status": "completed"}
+            device.say(device.heard[-1], method="notifications/tasks/status", params=news)
+            return device.echo(request)
+
+        device.script["tools/call"] = call_with_news
+        listed(Mcp(tree.url), "k__echo")
+        params = {"name": "echo", "arguments": {TARGET: "k1"}}
+        assert b"someone-elses" not in Mcp(f"{tree.url}/k").post("tools/call", params).body
+        assert device.got("tools/call")

@@ -2,12 +2,14 @@
 
 import http.client
 import json
+import signal
 import time
 
 import jwt
 
 from tests.harness import Mcp, Tree, eventually
 from tests.http.parts import FILES, record, rpc
+from trunkline.mesh.query import query
 
 SECRET = "0123456789abcdef" * 2
 
@@ -37,3 +39,22 @@ def test_a_reply_for_an_ended_stream_does_not_reach_the_connection_s_next_reques
         shared.request("POST", "/mcp", json.dumps(wait("for-bob", 3)), bearer("bob"))
         body = shared.getresponse().read()
         assert b"for-bob" in body and b"for-ann" not in body
+
+
+def test_a_client_that_left_while_it_was_being_admitted_leaves_no_stream(tmp_path):
+    config = f'mqtt_address = null\njwt_secret = "{SECRET}"\n'
+    config += 'http_client_rules { load_file = "all.json" }'
+    rules = [{"condition": "select * where true", "server_name_filters": ["#"]}]
+    with Tree(tmp_path, config, {"all.json": rules}, only=["http-0", "registry", "rules"]) as tree:
+        headers = bearer("ann")
+        tree.kill("rules", signal.SIGSTOP)
+        try:
+            gone = http.client.HTTPConnection("127.0.0.1", tree.http_port, timeout=30)
+            gone.request("GET", tree.settings.sse_path, None, headers)
+            eventually(lambda: query(tree.home, "http-0", "status")["connections"])
+            gone.close()
+            eventually(lambda: not query(tree.home, "http-0", "status")["connections"])
+        finally:
+            tree.kill("rules", signal.SIGCONT)
+        assert Mcp(tree.url, headers).tools() == {}  # The rules answer in order.
+        assert query(tree.home, "http-0", "status")["streams"] == 0

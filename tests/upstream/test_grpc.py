@@ -66,6 +66,11 @@ def test_an_integer_that_would_be_rounded_is_refused(tree, caller):
     assert "round" in reply["error"]["message"] and len(tree.planner.calls) == before
 
 
+def test_a_state_with_a_number_that_no_double_holds_is_refused(caller):
+    params = {"name": "echo", "requestState": f'resume-data:{{"n":{10**400}}}'}
+    assert caller.request("tools/call", params)["error"]["code"] == -32602
+
+
 def test_every_kind_of_content(caller):
     notes = {"audience": ["ROLE_USER"], "priority": 0.3}
     content = [

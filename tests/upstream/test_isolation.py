@@ -124,3 +124,9 @@ def test_one_instance_at_most_is_never_split_by_capabilities():
     asker = Who("ann", "s", capabilities=b'{"roots":{}}')
     assert Policy("shared", 1, asks=True).seat(asker, False) == Seat(None)
     assert Policy("identity", 1, asks=True).seat(asker, False) == Seat("ann")
+
+
+def test_the_tasks_of_a_shared_server_are_not_listed(tree):
+    refused = Caller(tree, "shared", user="ann").request("tasks/list")
+    assert refused["error"]["data"]["trunkline/outcome"] == "not_sent"
+    assert Caller(tree, "own", user="ann").request("tasks/list")["error"]["code"] == -32601

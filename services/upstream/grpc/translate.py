@@ -17,6 +17,7 @@ Json = dict[str, Any]
 
 _EXACT = 2**53  # A protobuf Struct holds numbers as doubles.
 _STATE_PREFIX = "resume-data:"
+_UNFIT = json_format.ParseError, ValueError, LookupError, TypeError, AttributeError, OverflowError
 
 
 class Rpc(NamedTuple):
@@ -51,7 +52,7 @@ def request(rpc: Rpc, data: bytes) -> Any:
         _check_numbers(params)
         fields = {"common": _common(params)} | _params(rpc.name, params)
         return json_format.ParseDict(fields, rpc.request(), ignore_unknown_fields=True)
-    except (json_format.ParseError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except _UNFIT as error:
         raise RpcError(jsonrpc.INVALID_PARAMS, f"Invalid params: {error!s:.300}") from None
     except RecursionError:
         raise RpcError(jsonrpc.INVALID_PARAMS, "The params are nested too deeply") from None

@@ -40,6 +40,8 @@ def on_notification(session: Session, message: Message, cause: bytes) -> None:
             session.watching.on_cancelled(bytes(params.get("requestId", b"")))
         case "notifications/cancelled":
             asking.withdraw(session, bytes(params.get("requestId", b"")))
+        case "notifications/tasks/status" if session.identity is None:
+            pass  # A task outlives its call, so whose it is cannot be told. Its caller polls.
         case _ if method.endswith("/list_changed"):
             session.on_lists_changed()
             _tell_own_callers(session, method, params)
