@@ -31,7 +31,7 @@ listening_address = "http://127.0.0.1:{http_port}/mcp"
 # MCP servers to host: one block each, or the file that your client already has.
 # stdio_servers.files {{
 #   command = "npx"
-#   args = ["-y", "@modelcontextprotocol/server-filesystem", "."]
+#   args = ["-y", "@modelcontextprotocol/server-filesystem", "/srv/documents"]
 # }}
 # mcp_servers_file = "mcp.json"
 """
