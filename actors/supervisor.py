@@ -38,6 +38,7 @@ class Child:
 class _Slot:
     child: Child
     actor: Actor | None = None
+    opened: bool = False
     restarts: int = 0
     last_error: str | None = None
 
@@ -65,8 +66,9 @@ class Supervisor(pykka.ThreadingActor):
                 needs = [self._slots[name].actor for name in slot.child.needs]
                 actor: Any = slot.child.actor.start(self._process, *needs).ask(lambda it: it)
                 actor.on_crash = partial(self._report, actor)
-                slot.actor = actor
+                slot.actor, slot.opened = actor, False
                 actor.actor_ref.ask(lambda actor: actor.open())
+                slot.opened = True
 
     def step(self, name: str, *, backwards: bool = False) -> None:
         """Take every actor through one step of its life, such as `reload`."""
@@ -80,7 +82,7 @@ class Supervisor(pykka.ThreadingActor):
         return [
             {
                 "name": name,
-                "state": "running" if _is_up(slot) else "restarting",
+                "state": "running" if _is_up(slot) else "starting",
                 "needs": slot.child.needs,
                 "restarts": slot.restarts,
                 "last_error": slot.last_error,
@@ -132,4 +134,4 @@ class Supervisor(pykka.ThreadingActor):
 
 
 def _is_up(slot: _Slot) -> bool:
-    return slot.actor is not None and not slot.actor.scope.closed
+    return slot.opened and slot.actor is not None and not slot.actor.scope.closed

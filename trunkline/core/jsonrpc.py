@@ -1,6 +1,8 @@
 """JSON-RPC messages, read one level deep so that payloads pass through as they came."""
 
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -64,7 +66,8 @@ _decode_message = msgspec.json.Decoder(Message).decode
 # How deep msgspec can nest depends on how deep the stack already is, and the parts of a message are
 # decoded again later, from deeper stacks. So one that could be near the limit is first read through
 # this many nested calls: what passes here cannot raise RecursionError anywhere else.
-_HEADROOM: tuple[Any, ...] = (operator.call,) * 100
+_calls: list[Any] = [operator.call] * 100
+_decode_with_headroom: Callable[[bytes], Message] = partial(*_calls, _decode_message)
 _SURELY_SHALLOW = 1200  # Bytes. Each level takes two.
 
 
@@ -76,7 +79,7 @@ def parse(data: bytes) -> Message:
         if len(data) < _SURELY_SHALLOW:
             message = _decode_message(data)
         else:
-            message = operator.call(*_HEADROOM, _decode_message, data)
+            message = _decode_with_headroom(data)
     except msgspec.ValidationError as error:
         raise RpcError(INVALID_REQUEST, f"Invalid message: {error}", None, _id_in(data)) from None
     except RecursionError:
