@@ -1,7 +1,6 @@
 """The devices that are present, kept in step with their entries in the catalogue."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Raw
@@ -16,8 +15,6 @@ from trunkline.services.connector.listings import Listings, Stock
 MAX_NOTES = 50
 
 Key = tuple[str, str]  # A device's id and its server name.
-
-_roles = lru_cache(maxsize=64)(presence.roles)
 
 
 class Record:
@@ -64,7 +61,8 @@ class Roster:
 
     def announce(self, key: Key, said: Presence, announced: float) -> Record:
         """Add or update a device. Raises ValueError if its tools are past a limit."""
-        entry = Device(*key, "", said.description, said.meta, _roles(said.rbac), announced)
+        roles = presence.roles(said.rbac)
+        entry = Device(*key, "", said.description, said.meta, roles, announced)
         record = self.records.get(key) or Record(entry)
         stock = None
         if said.tools and said.tools != record.tools:

@@ -66,7 +66,7 @@ _decode_message = msgspec.json.Decoder(Message).decode
 # How deep msgspec can nest depends on how deep the stack already is, and the parts of a message are
 # decoded again later, from deeper stacks. So one that could be near the limit is first read through
 # this many nested calls: what passes here cannot raise RecursionError anywhere else.
-_calls: list[Any] = [operator.call] * 100
+_calls: Any = [operator.call] * 100
 _decode_with_headroom: Callable[[bytes], Message] = partial(*_calls, _decode_message)
 _SURELY_SHALLOW = 1200  # Bytes. Each level takes two.
 

@@ -1,5 +1,6 @@
 """A server's announcement of itself on MQTT."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -43,6 +44,7 @@ def read(payload: bytes) -> Presence:
     return Presence(description[:MAX_DESCRIPTION], rest, rbac, tools if tools[:1] == b"[" else b"")
 
 
+@lru_cache(maxsize=256)
 def roles(rbac: bytes) -> tuple[Role, ...]:
     try:
         return read_roles(jsonrpc.decode(rbac or jsonrpc.NULL))

@@ -1,16 +1,16 @@
 """The catalogue as one caller sees it: only what that caller may use."""
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from trunkline.core import jsonrpc
+from trunkline.core import presence
 from trunkline.core.catalogue import Catalogue, Offer
 from trunkline.core.entries import Device, Listing, Server
 from trunkline.core.grant import Grant
-from trunkline.core.roles import Role, read_roles
+from trunkline.core.roles import Role
 from trunkline.core.settings import Settings
 
 NOTHING_YET = Offer(Listing())
@@ -93,7 +93,7 @@ class View:
     def _hosted(self, name: str) -> Shelf | None:
         replicas = list(self.catalogue.hosted[name].values())
         server = next((replica for replica in replicas if replica.listing), replicas[0])
-        role = self.outlook.grant.role(name, _roles(server.rbac))
+        role = self.outlook.grant.role(name, presence.roles(server.rbac))
         if role is None:
             return None
         private = dict(pair for replica in replicas for pair in replica.private)
@@ -117,11 +117,6 @@ class View:
         offer = self.catalogue.offers.get(device.listing)
         role = offer and self.role_on(device.name, device.id, device.roles)
         return Shelf(device.name, offer, role, None) if offer and role else None
-
-
-@lru_cache(maxsize=256)
-def _roles(rbac: bytes) -> tuple[Role, ...]:
-    return read_roles(jsonrpc.decode(rbac)) if rbac else ()
 
 
 class Views:

@@ -36,10 +36,6 @@ class TlsStream(Stream):
         if server_hostname:
             self._decrypt(b"")
 
-    @property
-    def established(self) -> bool:
-        return self._early is None
-
     def peer_certificate(self) -> dict[str, Any] | None:
         return self._tls.getpeercert()
 

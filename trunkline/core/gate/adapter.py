@@ -6,12 +6,12 @@ from msgspec import Raw
 
 from trunkline.core import intake, jsonrpc, quirks
 from trunkline.core.arguments import Invalid
-from trunkline.core.gate import messages
 from trunkline.core.gate.messages import Checked, Denied
 from trunkline.core.jsonrpc import Fields, field
+from trunkline.core.presence import DISCONNECTED
 
 _FALLBACK_VERSION = quirks.OFFERS[-1][0]
-_UNDERSTOOD_BY_ALL = "notifications/initialized", messages.DISCONNECTED
+_UNDERSTOOD_BY_ALL = "notifications/initialized", DISCONNECTED
 
 
 class Adapter:

@@ -14,6 +14,7 @@ from trunkline.core.gate.messages import Checked, Denied, Presence
 from trunkline.core.gate.packets import Properties, Publish
 from trunkline.core.gate.site import Caller, Event, Site
 from trunkline.core.grant import Grant
+from trunkline.core.presence import DISCONNECTED
 from trunkline.core.roles import UNRESTRICTED, Role
 from trunkline.core.topics import OWN_ID_PREFIX, Kind, Topic
 
@@ -24,7 +25,7 @@ NAME_FILTERS, RBAC = "MCP-SERVER-NAME-FILTERS", "MCP-RBAC"
 MAX_WATCHED_CALLS = 4096  # Past it, the oldest is audited as `unknown`.
 MAX_SESSIONS = 16_384  # With hosted servers, and with devices that need adapting to.
 
-_GOODBYE = jsonrpc.notification(messages.DISCONNECTED)
+_GOODBYE = jsonrpc.notification(DISCONNECTED)
 _NO_ARGUMENTS = Raw(b"{}")
 _ROOTS_CHANGED = "notifications/roots/list_changed"
 # TypeScript devices ignore a request whose id is falsy, and Python clients start at 0.
@@ -123,8 +124,8 @@ class ClientGuard(Guard):
         elif topic.kind is Kind.CONTROL:
             self._check_initialize(message, topic)
         elif topic.kind is Kind.CLIENT_PRESENCE:
-            if message.payload and messages.read(message.payload).method != messages.DISCONNECTED:
-                raise Denied(f"a client's presence topic takes only {messages.DISCONNECTED}")
+            if message.payload and messages.read(message.payload).method != DISCONNECTED:
+                raise Denied(f"a client's presence topic takes only {DISCONNECTED}")
             message.payload, self._present = _GOODBYE, False
         elif messages.read(message.payload).method == _ROOTS_CHANGED:
             message.payload = jsonrpc.notification(_ROOTS_CHANGED)
@@ -201,7 +202,7 @@ class ClientGuard(Guard):
             if role is UNRESTRICTED and messages.is_utf8(message.payload):
                 return
             raise Denied(error.message) from None
-        is_news = not parsed.id and parsed.method != messages.DISCONNECTED
+        is_news = not parsed.id and parsed.method != DISCONNECTED
         if self._fragile and is_news and topic.kind is Kind.RPC:
             raise Denied("it would crash this client")
         if parsed.method == "notifications/resources/updated":

@@ -5,9 +5,9 @@ from msgspec import Raw, Struct
 
 from trunkline.core import jsonrpc
 from trunkline.core.jsonrpc import Fields
+from trunkline.core.presence import DISCONNECTED
 from trunkline.core.roles import Role, read_roles
 
-DISCONNECTED = "notifications/disconnected"
 _ALWAYS_ALLOWED = DISCONNECTED, "notifications/cancelled"  # These only ever stop things.
 # The parameter that names what a method acts on.
 _SUBJECTS = {

@@ -3,14 +3,13 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from msgspec import Raw, Struct
 
-from trunkline.core import jsonrpc, topics
+from trunkline.core import jsonrpc, presence, topics
 from trunkline.core.catalogue import Catalogue
 from trunkline.core.gate.messages import Denied
-from trunkline.core.roles import Role, read_roles
+from trunkline.core.roles import Role
 from trunkline.core.topics import OWN_ID_PREFIX, Topic
 
 PREFIX = topics.PREFIX.encode()
@@ -96,7 +95,7 @@ class Site:
     def roles(self, topic: Topic) -> tuple[Role, ...] | None:
         """The roles that the server of this topic defines. None if its presence is not known."""
         if topic.sid.startswith(OWN_ID_PREFIX) and topic.name in self.catalogue.hosted:
-            return _hosted_roles(next(iter(self.catalogue.hosted[topic.name].values())).rbac)
+            return presence.roles(next(iter(self.catalogue.hosted[topic.name].values())).rbac)
         heard = self._heard.get((topic.sid, topic.name))
         if heard and heard[1] > self.clock():
             return heard[0]
@@ -112,8 +111,3 @@ class Site:
 
 def _slashed(topic: bytes) -> bytes:
     return topic.replace(b".", b"/")
-
-
-@lru_cache(maxsize=1024)
-def _hosted_roles(rbac: bytes) -> tuple[Role, ...]:
-    return read_roles(jsonrpc.decode(rbac)) if rbac else ()
