@@ -47,6 +47,7 @@ class Switchboard(Actor):
         self.on_event: Callable[[str, wire.Event | wire.Ask], bool] = lambda *_: False
         self.on_own_answer: Callable[[wire.Answer], object] = lambda _: None
         self.on_posted: Callable[[wire.Posted], object] = lambda _: None
+        self.on_link_lost: Callable[[str], object] = lambda _: None
         self.numbers = itertools.count(1)
         self._prefix = secrets.token_hex(4)
         self._key = self.process.home.key("ask")
@@ -291,6 +292,8 @@ class Switchboard(Actor):
             self.links[source].send(wire.Answer(ask.handle, True, error.body()))
 
     def _on_state(self, source: str, up: bool) -> None:
+        if not up:
+            self.on_link_lost(source)
         for number in () if up else list(self._sent[source]):
             if exchange := self.exchanges.get(number):
                 self.fail(exchange, "unknown", f"The link to {_label(exchange)} was lost.")

@@ -48,8 +48,8 @@ class LegacySse:
     ) -> None:
         self._process, self._scope, self._board = process, scope, board
         self._announcer, self._streamable, self._tickets = announcer, streamable, tickets
-        self._relayed: dict[int, tuple[Connection | Relayed, bytes, Action]] = {}
-        board.on_posted = self._on_posted
+        self._relayed: dict[int, tuple[Connection | Relayed, bytes, Action, str]] = {}
+        board.on_posted, board.on_link_lost = self._on_posted, self._on_link_lost
 
         def on_post(peer: Peer, post: wire.Post) -> None:
             request = Request(b"POST", post.url, post.headers)
@@ -119,19 +119,26 @@ class LegacySse:
             refuse(connection, 404, visit.cors, _GONE)
             return
         number, deadline = next(self._board.numbers), time.monotonic() + RELAY_TIME + link.offset
-        error = RpcError(jsonrpc.NOT_COMPLETED, "No answer; it may have run.", _UNKNOWN)
-        lost = wire.Posted(number, 504, jsonrpc.response(jsonrpc.NULL, error.body(), True))
-        cancel = self._scope.later(RELAY_TIME + 1, partial(self._on_posted, lost))
-        self._relayed[number] = connection, visit.cors, cancel
+        cancel = self._scope.later(RELAY_TIME + 1, partial(self._give_up, number))
+        self._relayed[number] = connection, visit.cors, cancel, holder
         link.send(
             wire.Post(
                 number, connection.address, request.url, request.headers, request.body, deadline
             )
         )
 
+    def _on_link_lost(self, holder: str) -> None:
+        for number in [number for number, post in self._relayed.items() if post[3] == holder]:
+            self._give_up(number)
+
+    def _give_up(self, number: int) -> None:
+        error = RpcError(jsonrpc.NOT_COMPLETED, "No answer; it may have run.", _UNKNOWN)
+        body = jsonrpc.response(jsonrpc.NULL, error.body(), True)
+        self._on_posted(wire.Posted(number, 504, body))
+
     def _on_posted(self, posted: wire.Posted) -> None:
         if found := self._relayed.pop(posted.id, None):
-            connection, cors, cancel = found
+            connection, cors, cancel, _ = found
             cancel()
             connection.respond(posted.status, cors + (JSON if posted.body else b""), posted.body)
 
