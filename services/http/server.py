@@ -24,7 +24,7 @@ from trunkline.services.http.web import Web
 
 LOAD_WAIT = 3.0  # Connections wait in the socket's queue this long for the catalogue.
 LINGER = 1  # While stopping, a connection used this many seconds ago may be about to be used.
-MAX_UNREAD = 512 * 2**20  # By all clients together.
+MAX_UNREAD = 256 * 2**20  # By all clients together.
 
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\n%bcontent-length: 0\r\n\r\n" % RETRY
 

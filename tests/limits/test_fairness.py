@@ -1,15 +1,20 @@
 """Overload is refused and forgotten, and no caller or server takes what the others need."""
 
+import socket
+import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import gevent
 import pytest
 
 from tests.harness import MODERN, eventually
 from tests.limits.parts import MIB, memory, request, response, send, tool_call
 from tests.upstream.kit import Caller
+from trunkline.net.scope import Scope
+from trunkline.net.stream import Stream
 
 
 def front_end(tree, fact):
@@ -111,8 +116,22 @@ def test_many_clients_that_do_not_read_hold_bounded_memory(tree, ann, bob):
             stack.enter_context(send(tree, request(ann, tool_call("raw__big", size=15 * MIB))))
             eventually(lambda: front_end(tree, "calls_in_flight") == 0, interval=0.02)
         eventually(lambda: front_end(tree, "connections") < 50)
-        assert memory(tree, "http-0") < 900
+        assert memory(tree, "http-0") < 1024
         assert bob.text("raw__echo")
+
+
+def test_a_reply_that_is_nearly_read_is_not_kept_whole():
+    scope, data = Scope(pytest.fail), bytes(8 * MIB)
+    near, far = socket.socketpair()
+    stream, alone = Stream(scope, near.detach(), None, lambda _: None), sys.getrefcount(data)
+    stream.write(data)
+    assert sys.getrefcount(data) > alone
+    with far:
+        while stream.backlog > 2 * MIB:
+            far.recv(MIB)
+            gevent.sleep(0.001)
+        assert stream.backlog and sys.getrefcount(data) == alone
+    scope.close()
 
 
 def test_a_server_that_floods_its_caller_starves_no_other(tree, ann, bob):

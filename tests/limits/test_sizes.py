@@ -32,7 +32,7 @@ def test_16_mib_pass_both_ways(rig, front, server):
 def test_a_larger_reply_fails_its_own_call_and_says_why(rig, server):
     arguments = {"tag": "x" * (1024 - len(f"{server} ran ")), "copies": 16 * 1024}
     outcome, text = rig.clients.call("legacy", server, arguments)
-    assert outcome == "unknown" and "max_message_size" in text[:300], text[:300]
+    assert outcome == "unknown" and "larger than" in text[:300], text[:300]
     assert rig.clients.call("legacy", server, {"tag": "next"}) == ("ok", f"{server} ran next")
 
 

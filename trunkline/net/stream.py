@@ -76,7 +76,7 @@ class Stream:
                 return
             self._queue = deque()
             self._writer.start(self._scope.run, self._writable)
-        self._queue.append(memoryview(data)[sent:])
+        self._queue.append(_rest(memoryview(data), sent))
         self.backlog += len(data) - sent
 
     def end(self) -> None:
@@ -128,7 +128,7 @@ class Stream:
                 return
             self.backlog -= sent
             if sent < len(queue[0]):
-                queue[0] = queue[0][sent:]
+                queue[0] = _rest(queue[0], sent)
                 return
             queue.popleft()
         self._queue = None
@@ -137,3 +137,9 @@ class Stream:
             self.close()
         elif self.on_drain:
             self.on_drain()
+
+
+def _rest(data: memoryview, sent: int) -> memoryview:
+    """A view keeps all of its buffer. Copying a small rest keeps memory within twice `backlog`."""
+    rest = data[sent:]
+    return rest if 2 * len(rest) >= memoryview(rest.obj).nbytes else memoryview(bytes(rest))
