@@ -33,7 +33,7 @@ def main():
         directory = Path(tempfile.mkdtemp(prefix="trunkline-chaos-"))
         wrong = chaos(directory, private, options.seed, options.faults, options.only)
     if wrong:
-        sys.exit("\n".join(["", *wrong[:60], f"FAILED: {len(wrong)}. The logs are in {directory}"]))
+        sys.exit("\n".join(["", *wrong[:200], f"FAILED: {len(wrong)}. Logs: {directory}"]))
     shutil.rmtree(directory)
     print("\nPASSED")
 

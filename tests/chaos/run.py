@@ -15,6 +15,7 @@ from tests.chaos.load import Load
 from tests.chaos.rig import Rig
 from tests.chaos.verdict import PROMISES, judge
 from tests.harness import eventually
+from trunkline.services.gate.outbox import STALL
 
 
 def chaos(directory, private_disk, seed, count, only):
@@ -75,6 +76,8 @@ def _recover(rig, load, fault):
     """The part is running again, and each path through it has since carried a call."""
     if fault.part in rig.tree.settings.processes:
         rig.tree.wait_ready([fault.part], 40)
+    if str(fault) == "pause gate":  # Until then it cannot tell new messages from old ones.
+        time.sleep(STALL)
     _await_paths(load, [path for path in PATHS if fault.part in parts(path)], time.monotonic())
     fault.recovered = time.monotonic()
 
