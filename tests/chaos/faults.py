@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from math import inf
 
 from tests.chaos import disk
-from tests.chaos.rig import family
 from tests.harness import eventually
 
 BRIEF = 1.5  # Seconds: several times a hasty call's deadline, and far short of the watchdog's.
@@ -102,7 +101,9 @@ def inflict(rig, fault, private_disk):
         with (
             disk.full(tree.home.state)
             if private_disk
-            else disk.unwritable(lambda: [tree.process.pid, *family(tree.process.pid)])
+            else disk.unwritable(
+                lambda: [tree.process.pid, *map(tree.pid, tree.settings.processes)]
+            )
         ):
             fault.began = time.monotonic()
             time.sleep(BRIEF)
