@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
-from weakref import WeakValueDictionary
 
 from trunkline.core.rules import operators
 from trunkline.core.rules.functions import FUNCTIONS, Function, regex
@@ -27,9 +26,6 @@ MAX_TERMS = 10_000  # With each use of an alias counted in full.
 
 _CONSTANTS = ("string", "number", "true", "false")
 _TESTS = ("either", "both", "negate", "compare", "within", "outside")
-# Rules often repeat a call, such as `lower(clientid)`. They share one closure, which works its
-# value out once for each subject. (A subject's fields are never changed.)
-_calls: WeakValueDictionary[Node, Evaluate] = WeakValueDictionary()
 
 
 class Condition:
@@ -193,25 +189,20 @@ class Condition:
             wanted = " or ".join(map(str, counts))
             raise BadRule(node.meta.start_pos, f"{name} takes {wanted}, not {len(parts)} arguments")
         arguments = [(self._compile(part), kind) for part, kind in zip(parts, kinds, strict=False)]
-        subject: Fields | None = None
-        result: Any = None
 
         def call(fields: Fields) -> Any:
-            nonlocal subject, result
-            if fields is not subject:
-                values = []
-                try:
-                    for argument, kind in arguments:
-                        values.append(value := argument(fields))
-                        if type(value) is not kind and kind is not object:
-                            raise TypeError
-                    subject, result = fields, apply(*values)
-                except (TypeError, ValueError):
-                    shown = ", ".join(show(argument(fields)) for argument, _ in arguments)
-                    raise Unevaluable(f"{name}({shown}) has no value") from None
-            return result
+            values = []
+            try:
+                for argument, kind in arguments:
+                    values.append(value := argument(fields))
+                    if type(value) is not kind and kind is not object:
+                        raise TypeError
+                return apply(*values)
+            except (TypeError, ValueError):
+                shown = ", ".join(show(argument(fields)) for argument, _ in arguments)
+                raise Unevaluable(f"{name}({shown}) has no value") from None
 
-        return call if self._aliases else _calls.setdefault(node, call)
+        return call
 
 
 def _topic_test(pattern: str) -> operators.Binary:
