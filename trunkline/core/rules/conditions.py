@@ -9,6 +9,7 @@ from trunkline.core.rules import operators
 from trunkline.core.rules.functions import FUNCTIONS, Function, regex
 from trunkline.core.rules.grammar import Node, parse
 from trunkline.core.rules.operators import member, truth
+from trunkline.core.rules.sieve import Clue
 from trunkline.core.rules.values import (
     MISSING,
     BadRule,
@@ -19,13 +20,15 @@ from trunkline.core.rules.values import (
     getter,
     show,
 )
-from trunkline.core.topics import matches
 
 MAX_DEPTH = 40
 MAX_TERMS = 10_000  # With each use of an alias counted in full.
 
 _CONSTANTS = ("string", "number", "true", "false")
 _TESTS = ("either", "both", "negate", "compare", "within", "outside")
+# What every match of a pattern must start with.
+_TOPIC_START = re.compile(r"([^+#]*[^+#/])")
+_REGEX_START = re.compile(r"\^([\w/:@-]+)(?![*?{])(?!.*\|)", re.ASCII | re.DOTALL)
 
 
 class Condition:
@@ -47,6 +50,7 @@ class Condition:
                 if name:
                     self._aliases[str(name)] = compiled, self._terms - before, self._deepest
         self.holds: Callable[[Fields], bool] = self._test(where) if where else lambda _: True
+        self.clues = self._clues(where) if where and not self._aliases else []
 
     def path(self, root: str, steps: Steps) -> Evaluate:
         """Read a field, or an alias from the select list."""
@@ -54,6 +58,35 @@ class Condition:
             return getter(self._aliases[root][0], steps)
         self.roots.add(root)
         return getter(root, steps)
+
+    def _clues(self, node: Node) -> list[Clue]:
+        """Tests of which one must pass for the node to be true; empty if there are no such."""
+        parts = _parts(node)
+        if node.data == "both":
+            return self._clues(parts[0])
+        if node.data == "either":
+            found = [self._clues(part) for part in parts]
+            return [clue for clues in found for clue in clues] if all(found) else []
+        start = None
+        match node.data, parts:
+            case ("compare", [value, "=", other]) | ("within", [value, other]):
+                constants = _parts(other) if other.data == "array" else [other]
+                if (other.data == "array") != (node.data == "within"):
+                    return []
+            case "compare", [value, "=~", other]:
+                constants, start = [other], _TOPIC_START
+            case "call", [name, value, other] if name.lower() == "regex_match":
+                constants, start = [other], _REGEX_START
+            case _:
+                return []
+        if not constants or any(each.data != "string" for each in constants):
+            return []
+        self._terms = 0  # These have been counted.
+        read, texts = self._compile(value), [_constant(each) for each in constants]
+        if start is None:
+            return [Clue(value, read, texts)]
+        fixed = start.match(texts[0])
+        return [Clue(value, read, [fixed[1]], len(fixed[1]))] if fixed else []
 
     def _compile(self, node: Node) -> Evaluate:
         self._spend(node, 1, 1)
@@ -112,8 +145,6 @@ class Condition:
     def _compare(self, _: Node, first: Node, token: str, second: Node) -> Evaluate:
         left, right, symbol = self._compile(first), self._compile(second), str(token)
         on_text, compare = operators.COMPARISONS[symbol], operators.compare
-        if symbol == "=~" and second.data == "string":
-            on_text = _topic_test(_constant(second))
 
         def comparison(fields: Fields) -> Any:
             a, b = left(fields), right(fields)
@@ -203,12 +234,6 @@ class Condition:
                 raise Unevaluable(f"{name}({shown}) has no value") from None
 
         return call
-
-
-def _topic_test(pattern: str) -> operators.Binary:
-    """Most names differ from a filter before its first wildcard, which is quick to see."""
-    start = re.split(r"/?[+#]", pattern)[0]
-    return lambda name, _: name.startswith(start) and matches(pattern, name)
 
 
 def _regex_match(node: Node, parts: tuple[Node, ...]) -> Function:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from trunkline.core.grant import EVERYTHING, Grant, Subject
 from trunkline.core.rules.defaults import BLOCKS
+from trunkline.core.rules.sieve import Sieve
 from trunkline.core.rules.values import Fields, Unevaluable
 from trunkline.core.settings.access import FILTERS, RBAC, RuleFile
 
@@ -24,19 +25,20 @@ class Finding(NamedTuple):
 class Block:
     def __init__(self, key: str, file: RuleFile, rules: list[Rule]) -> None:
         self.key, self.file, self.rules = key, file, rules
-        self._tests = [rule.condition.holds for rule in rules]
+        self._sieve = Sieve([rule.condition.clues for rule in rules])
 
     def find(self, fields: Fields) -> Finding:
         index = 0
         try:
-            for index, holds in enumerate(self._tests, 1):
-                if holds(fields):
-                    return Finding("match", index, self.rules[index - 1].grant(fields))
+            for index in self._sieve.candidates(fields):
+                if self.rules[index].condition.holds(fields):
+                    return Finding("match", index + 1, self.rules[index].grant(fields))
         except Unevaluable as error:
             # Going on could reach a broader rule, or deny_if_no_match = false.
-            return Finding("error", index, Grant(f"{self.key}, rule {index}: {error}"))
+            return Finding("error", index + 1, Grant(f"{self.key}, rule {index + 1}: {error}"))
         denied = Grant(f"no rule of {self.key} matches")
-        return Finding("no match", index, denied if self.file.deny_if_no_match else EVERYTHING)
+        grant = denied if self.file.deny_if_no_match else EVERYTHING
+        return Finding("no match", len(self.rules), grant)
 
 
 class Rules(NamedTuple):
