@@ -1,7 +1,10 @@
 """A real gRPC server behind the gateway."""
 
+import json
+
 import grpc
 import pytest
+from mcp_grpc_transport_proto import mcp_messages_pb2 as pb
 
 from tests.fixtures.grpc_server import Planner
 from tests.gate.certificates import Authority
@@ -58,6 +61,24 @@ def test_arguments_meta_and_headers_arrive(tree, caller):
     seen = caller.result("tools/call", params)["structuredContent"]
     assert seen["request"]["arguments"] == arguments and seen["common"]["metadata"]["mine"] == 1
     assert tree.planner.calls[-1][1].items() >= {"mcp_tool": "echo", "x-key": "k"}.items()
+
+
+def test_a_false_hint_cannot_be_told_from_none_and_is_not_made_up(caller):
+    assert pb.ToolAnnotations(destructive_hint=False, open_world_hint=False).ByteSize() == 0
+    assert caller.tools()["add"]["annotations"] == {"readOnlyHint": True}
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"fields": {"a": {}}}, {"a": {}, "b": [], "c": [[], {}, False, 0, ""]}]
+)
+def test_empty_values_and_protobufs_own_words_arrive(caller, arguments):
+    assert caller.call("echo", arguments)["structuredContent"]["request"]["arguments"] == arguments
+
+
+def test_arguments_that_are_nested_too_deeply_are_refused(tree, caller):
+    before, arguments = len(tree.planner.calls), {"a": json.loads("[" * 49 + "]" * 49)}
+    reply = caller.request("tools/call", {"name": "echo", "arguments": arguments})
+    assert "nested too deeply" in reply["error"]["message"] and len(tree.planner.calls) == before
 
 
 def test_an_integer_that_would_be_rounded_is_refused(tree, caller):
@@ -118,6 +139,13 @@ def test_a_slow_call_blocks_no_other_and_can_be_cancelled(tree):
         assert caller.text("add", {"a": 1, "b": 2}) == "3"
         assert not tree.planner.cancelled.is_set()
     assert tree.planner.cancelled.wait(20)
+
+
+def test_a_call_that_is_refused_or_fails_gives_its_place_back(tree):
+    caller = Caller(tree, "plain", MODERN)
+    for arguments in {"code": 2**53 + 1}, {"code": "NOT_FOUND"}:
+        for _ in range(257):  # One more than a channel has in flight.
+            assert "error" in caller.request("tools/call", {"name": "fail", "arguments": arguments})
 
 
 def test_tls_both_ways(tree):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from urllib.parse import quote
 
@@ -128,42 +129,47 @@ class GrpcInstance(Instance):
             self._up = False
 
     def _call(self, job: Job, wire_id: bytes, data: bytes) -> None:
-        try:
-            self._relay(job, wire_id, data)
-        except RpcError as error:
-            self.receive(jsonrpc.response(wire_id, error.body(), is_error=True))
-        except grpc.FutureCancelledError:
-            pass
-        finally:
-            del self._calls[wire_id]
-        self.flush()
-
-    def _relay(self, job: Job, wire_id: bytes, data: bytes) -> None:
+        """Runs in a greenlet, as grpcio may yield while it starts a call."""
         call = job.call
-        rpc = RPCS.get(call.method)
-        if rpc is None:
-            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {call.method[:80]}")
-        request = translate.request(rpc, data)
-        timeout = job.deadline - self.desk.clock()
-        if job.wire_id != wire_id or timeout <= 0:
-            return
-        job.sent = True
-        headers = self._headers + _routing(rpc, call, request)
-        future = self._stubs[rpc].future(request, timeout, headers)
-        self._calls[wire_id] = future.cancel
         try:
-            response = future.result()
-        except grpc.RpcError as error:
-            code = error.code()
-            if code in _ERRORS:
-                raise RpcError(
-                    _ERRORS[code], self.remarks.hide(error.details() or code.name)
-                ) from None
+            if (rpc := RPCS.get(call.method)) is None:
+                raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {call.method[:80]}")
+            request = translate.request(rpc, data)
+        except RpcError as error:
+            self._refuse(wire_id, error)
+        else:
+            timeout = job.deadline - self.desk.clock()
+            if job.wire_id == wire_id and timeout > 0:
+                job.sent = True
+                headers = self._headers + _routing(rpc, call, request)
+                future = self._stubs[rpc].future(request, timeout, headers)
+                self._calls[wire_id] = future.cancel
+                if job.wire_id != wire_id:  # It was recalled meanwhile.
+                    future.cancel()
+                future.add_done_callback(partial(self.scope.run, self._on_done, rpc, wire_id))
+                return
+        self._forget(wire_id)
+
+    def _on_done(self, rpc: Rpc, wire_id: bytes, future: Any) -> None:
+        code = future.code()
+        if code == _Code.OK:
+            result = translate.result(rpc, future.result(), self.signature)
+            self.receive(jsonrpc.response(wire_id, result))
+        elif code in _ERRORS:
+            text = self.remarks.hide(future.details() or code.name)
+            self._refuse(wire_id, RpcError(_ERRORS[code], text))
+        else:
             self._up &= code != _Code.UNAVAILABLE
-            reason = self.remarks.hide(f"{self.label} failed. {_explain(error)}")
+            reason = self.remarks.hide(f"{self.label} failed. {_explain(future)}")
             self.lose(wire_id, reason, surely_not_run=code in _REFUSALS)
-            return
-        self.receive(jsonrpc.response(wire_id, translate.result(rpc, response, self.signature)))
+        self._forget(wire_id)
+
+    def _refuse(self, wire_id: bytes, error: RpcError) -> None:
+        self.receive(jsonrpc.response(wire_id, error.body(), is_error=True))
+
+    def _forget(self, wire_id: bytes) -> None:
+        del self._calls[wire_id]
+        self.flush()
 
 
 def _routing(rpc: Rpc, call: wire.Call, request: Any) -> tuple[tuple[str, str], ...]:

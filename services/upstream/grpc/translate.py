@@ -16,6 +16,7 @@ from trunkline.core.jsonrpc import RpcError
 Json = dict[str, Any]
 
 _EXACT = 2**53  # A protobuf Struct holds numbers as doubles.
+_MAX_DEPTH = 50  # Protobuf reads 100 levels, and a level of JSON takes at least two.
 _STATE_PREFIX = "resume-data:"
 _UNFIT = json_format.ParseError, ValueError, LookupError, TypeError, AttributeError, OverflowError
 
@@ -49,9 +50,19 @@ def request(rpc: Rpc, data: bytes) -> Any:
     """The message for a JSON-RPC request. Raises RpcError if gRPC cannot carry it unchanged."""
     try:
         params = jsonrpc.decode(data)["params"]
-        _check_numbers(params)
-        fields = {"common": _common(params)} | _params(rpc.name, params)
-        return json_format.ParseDict(fields, rpc.request(), ignore_unknown_fields=True)
+        _check(params)
+        message = rpc.request()
+        # ParseDict is slow, so what every call has is set directly.
+        if rpc.name == "CallTool":
+            message.request.name = params["name"]
+            message.request.arguments.SetInParent()
+            message.request.arguments.update(params.get("arguments") or {})
+        else:
+            json_format.ParseDict(_params(rpc.name, params), message, ignore_unknown_fields=True)
+        if "inputResponses" in params or "requestState" in params:
+            json_format.ParseDict(_common(params), message.common, ignore_unknown_fields=True)
+        message.common.metadata.update(params["_meta"])
+        return message
     except _UNFIT as error:
         raise RpcError(jsonrpc.INVALID_PARAMS, f"Invalid params: {error!s:.300}") from None
     except RecursionError:
@@ -78,10 +89,12 @@ def result(rpc: Rpc, response: Any, signature: Raw) -> bytes:
     return jsonrpc.encode(fields | {"resultType": "complete", "_meta": meta})
 
 
-def _check_numbers(value: Any) -> None:
+def _check(value: Any, depth: int = 1) -> None:
     if isinstance(value, dict | list):
+        if depth > _MAX_DEPTH:
+            raise RecursionError
         for inner in value.values() if isinstance(value, dict) else value:
-            _check_numbers(inner)
+            _check(inner, depth + 1)
     elif isinstance(value, int) and abs(value) > _EXACT:
         raise ValueError(f"gRPC would round the integer {value}; give it as a string")
 
@@ -91,8 +104,6 @@ def _present(**fields: Any) -> Json:
 
 
 def _params(name: str, params: Json) -> Json:
-    if name == "CallTool":
-        return {"request": {"name": params["name"], "arguments": params.get("arguments") or {}}}
     if name == "Complete":
         kind = "prompt" if params["ref"]["type"] == "ref/prompt" else "resource"
         return params | {f"{kind}_reference": params["ref"]}
@@ -101,10 +112,7 @@ def _params(name: str, params: Json) -> Json:
 
 def _common(params: Json) -> Json:
     answers = params.get("inputResponses") or {}
-    common = {
-        "metadata": params.get("_meta"),
-        "input_responses": {key: _answer(answer) for key, answer in answers.items()},
-    }
+    common = {"input_responses": {key: _answer(answer) for key, answer in answers.items()}}
     state = params.get("requestState")
     if state and state.startswith(_STATE_PREFIX):
         return common | {"resume_data": msgspec.json.decode(state.removeprefix(_STATE_PREFIX))}
