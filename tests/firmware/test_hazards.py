@@ -98,6 +98,7 @@ def test_a_board_without_a_description_kills_no_python_client(tree):
         PythonClient("to-terse", tree.mqtt_url, "esp/terse") as client,
     ):
         client.open(board.name)
+        client.list_tools(board.name)  # Or the gate may not know the board's schema yet.
         assert works(client, board.name)
 
 
