@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from paho.mqtt.client import MQTTMessage
 
 from trunkline import __version__
-from trunkline.core import jsonrpc
+from trunkline.core import jsonrpc, presence
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.topics import Kind, Topic
-from trunkline.sim.peer import DEFAULT_URL, DISCONNECTED, Peer
+from trunkline.sim.peer import DEFAULT_URL, Peer
 
 WAIT_SECONDS = 30.0
 MAX_NOTIFICATIONS = 10_000
@@ -56,7 +56,8 @@ class Client(Peer):
         self._sessions: set[tuple[str, str]] = set()
         self._pending: dict[str, tuple[tuple[str, str], Future[Json]]] = {}
         self._numbers = itertools.count(1)
-        self._set_will(Topic(Kind.CLIENT_PRESENCE, cid=id).text(), DISCONNECTED, retain=False)
+        goodbye = jsonrpc.notification(presence.DISCONNECTED)
+        self._set_will(Topic(Kind.CLIENT_PRESENCE, cid=id).text(), goodbye, retain=False)
 
     def discover(self, name: str, id: str | None = None, timeout: float = WAIT_SECONDS) -> Server:
         """Wait for a server of this name, and of this id if one is given."""
@@ -139,7 +140,7 @@ class Client(Peer):
                 jsonrpc.encode(body["id"]), b"{}" if is_ping else unknown, not is_ping
             )
             self._publish(message.topic, reply)
-        elif body["method"] == "notifications/disconnected":
+        elif body["method"] == presence.DISCONNECTED:
             self._end(key, f"{topic.sid} ended the session")
         else:
             self.notifications.append(body)

@@ -6,7 +6,7 @@ from typing import Any
 
 from paho.mqtt.client import MQTTMessage
 
-from trunkline.core import jsonrpc, topics
+from trunkline.core import jsonrpc, presence, topics
 from trunkline.core.topics import Kind, Topic
 from trunkline.sim.peer import DEFAULT_URL, Peer, user_properties
 from trunkline.tools import ToolType
@@ -69,7 +69,7 @@ class Device(Peer):
         tools = {"tools": listing(self.tools.tools)} if self._announces_tools else {}
         about = {"server_name": self.name, "description": self._description}
         params = jsonrpc.encode(about | {"meta": self._meta | tools})
-        online = jsonrpc.notification("notifications/server/online", params)
+        online = jsonrpc.notification(presence.ONLINE, params)
         self._publish(self._topic(Kind.SERVER_PRESENCE), online, retain=True)
 
     def _changed(self, notification: bytes) -> None:
@@ -89,7 +89,7 @@ class Device(Peer):
             if method != "initialize" or not topics.is_id(cid):
                 return
             self._open(cid)
-        elif method == "notifications/disconnected" or topic.kind is Kind.CLIENT_PRESENCE:
+        elif method == presence.DISCONNECTED or topic.kind is Kind.CLIENT_PRESENCE:
             self._end(cid)
             return
         elif topic.kind is not Kind.RPC:

@@ -6,7 +6,6 @@ import ssl
 import threading
 import traceback
 from typing import Any, Self
-from urllib.parse import unquote, urlsplit
 
 from paho.mqtt import client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
@@ -14,15 +13,12 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from trunkline.core import jsonrpc, topics
+from trunkline.core import brokers, jsonrpc, topics
 
 DEFAULT_URL = "mqtt://127.0.0.1:1883"
-DISCONNECTED = jsonrpc.notification("notifications/disconnected")
 START_SECONDS = 30.0
 STOP_SECONDS = 2.0
 MAX_RECONNECT_SECONDS = 2
-
-_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 
 
 def user_properties(properties: Properties | None) -> dict[str, str]:
@@ -50,12 +46,13 @@ class Peer:
     ) -> None:
         if not topics.is_id(id):
             raise ValueError(f"{id!r} cannot be a client id: use 1 to 256 characters, no / + or #")
-        address = urlsplit(url)
-        if address.scheme not in _PORTS or not address.hostname:
-            raise ValueError(f"the URL must be like {DEFAULT_URL}, or mqtts://, ws:// or wss://")
+        try:
+            address = brokers.parse(url)
+        except ValueError as error:
+            raise ValueError(f"the URL is not like {DEFAULT_URL}: {error}") from None
         self.id = id
         self.connack: dict[str, str] = {}  # The user properties of the last CONNACK.
-        self._host, self._port = address.hostname, address.port or _PORTS[address.scheme]
+        self._host, self._port = address.host, address.port
         self._ready = threading.Event()
         self._refusal: str | None = None
         self._will = "", b"", False
@@ -69,13 +66,13 @@ class Peer:
             CallbackAPIVersion.VERSION2,
             id,
             protocol=mqtt.MQTTv5,
-            transport="websockets" if address.scheme.startswith("ws") else "tcp",
+            transport="websockets" if address.websocket else "tcp",
         )
-        self._mqtt.ws_set_options(address.path or "/mqtt")
-        if address.scheme in ("mqtts", "wss"):
+        self._mqtt.ws_set_options(address.path)
+        if address.tls:
             self._mqtt.tls_set_context(tls)
-        if username := username or unquote(address.username or ""):
-            self._mqtt.username_pw_set(username, password or unquote(address.password or ""))
+        if username := username or address.username:
+            self._mqtt.username_pw_set(username, password or address.password or "")
         self._mqtt.reconnect_delay_set(1, MAX_RECONNECT_SECONDS)
         self._mqtt.on_connect = self._connected
         self._mqtt.on_subscribe = self._subscribed
