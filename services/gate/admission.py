@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 USUAL_CONNECT_SIZE, MAX_CONNECT_SIZE = 8 * 1024, 128 * 1024
 FRAME_OVERHEAD = 100  # Bytes of memory for each packet, beside its own.
 PATIENCE = 60.0  # Seconds from CONNECT to CONNACK.
+LASTING_SESSION = f"a lasting session must give {topics.COMPONENT_TYPE} in CONNECT"
 
 
 class Admission:
@@ -127,7 +128,7 @@ class Admission:
             if side:
                 raise Refusal(Reason.BAD_CLIENT_ID, relay.barred)
         elif not side and connect.number(packets.SESSION_EXPIRY):
-            relay.barred = f"a lasting session must give {topics.COMPONENT_TYPE} in CONNECT"
+            relay.barred = LASTING_SESSION
         dial = self._then(lambda _: self._dial(visitor))
         if side and not relay.barred:
             visitor.authorize(side, dial, declared=declared)
@@ -199,6 +200,8 @@ class Admission:
             raise Refusal(Reason.NOT_AUTHORIZED, f"the broker refused it (code {reason:#x})")
         if broker.stream.closed:
             raise Refusal(Reason.UNAVAILABLE, "the broker closed the connection")
+        if handshake.resumes_session(connack, body):  # Its subscriptions have not been checked.
+            visitor.relay.barred = visitor.relay.barred or LASTING_SESSION
         if self._version == 5:
             limit = size_limit(gate.process.settings)
             connack = handshake.complete_connack(connack, body, limit, self._added)

@@ -144,13 +144,15 @@ class Connection:
         if self._stall and now > self._stall[1]:
             self._stall = None
         waited = now - min(since or now, self._stall[0] if self._stall else now)
+        if self._relay.version != 5:
+            return frames
         kept = []
         for frame in frames:
-            if self._relay.version == 5 and packets.has_expired(frame[0], waited):
+            if data := packets.aged(frame[0], waited):
+                kept.append(packets.frame_of(data))
+            else:
                 self._gate.expired += 1
                 answers.append(self._relay.decline(frame))
-            else:
-                kept.append(frame)
         return kept
 
     def _answer(self, answers: list[bytes]) -> None:
@@ -206,4 +208,4 @@ class Connection:
 
     def _expired(self, frame: Frame) -> None:
         self._gate.expired += 1
-        self._broker.write(self._relay.decline(frame))
+        self._broker.write(self._relay.discard(frame))

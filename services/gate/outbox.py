@@ -3,9 +3,8 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 
-from trunkline.core.gate import packets
+from trunkline.core.gate import due, packets
 from trunkline.core.gate.packets import Frame, Refusal
 from trunkline.net.mqtt.leg import Leg
 
@@ -92,9 +91,10 @@ class Outbox:
             while queue and size < CHUNK:
                 data, arrived = queue.popleft()
                 self.size -= len(data)
-                if arrived + STALL / 10 > now or not self._expire(data, now - arrived):
-                    chunk.append(data)
-                    size += len(data)
+                if arrived + STALL / 10 <= now or type(data) is due.Call:
+                    data = self._aged(data, now - arrived)
+                chunk.append(data)
+                size += len(data)
             self._client.write(b"".join(chunk))
         if not queue:
             self._queue = None
@@ -107,12 +107,18 @@ class Outbox:
             self._behind_since = self._behind_since or now
             self._broker.stream.pause()
 
-    def _expire(self, data: bytes, waited: float) -> bool:
-        with suppress(Refusal):
-            if self._on_expired and packets.has_expired(data, waited):
-                self._on_expired((data, packets.read_varint(data, 1)[1]))
-                return True
-        return False
+    def _aged(self, data: bytes, waited: float) -> bytes:
+        """The packet as it leaves; empty if its time is up. `waited` errs on the long side."""
+        if isinstance(data, due.Call):
+            rest = data if data.deadline > time.time() else b""
+        else:
+            try:
+                rest = packets.aged(data, waited) if self._on_expired else data
+            except Refusal:
+                return data
+        if self._on_expired and not rest:
+            self._on_expired(packets.frame_of(data))
+        return rest
 
     def _send_barrier(self) -> None:
         if not self._barrier:

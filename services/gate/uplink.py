@@ -94,6 +94,8 @@ class Uplink(Actor):
         try:
             if reason := handshake.connack_reason(*leg.frames[0]):
                 raise ConnectionError(f"it refuses broker_url's credentials (code {reason:#x})")
+            told = handshake.connack_properties(*leg.frames[0])
+            keepalive = packets.number_property(told, packets.SERVER_KEEPALIVE) or PING_INTERVAL
             if self.splits_at_dots is None:
                 self.splits_at_dots = self._try_dots()
             problem = self._probe() if self.process.settings.mqtt_broker_auth else ""
@@ -101,7 +103,7 @@ class Uplink(Actor):
             while not leg.stream.closed and not ended.is_set() and leg.frames:
                 leg.frames.clear()
                 leg.write(packets.PING)
-                ended.wait(PING_INTERVAL)
+                ended.wait(min(keepalive, PING_INTERVAL))
             raise ConnectionError("the connection was lost")
         finally:
             leg.end()
@@ -136,8 +138,8 @@ class Uplink(Actor):
         leg = self._dialer.connect(stranger, as_gateway=False)
         leg.end()
         reason = handshake.connack_reason(*leg.frames[0])
-        if reason in (Reason.UNAVAILABLE, Reason.BUSY):
-            raise ConnectionError("it is busy")
+        if reason not in (0, Reason.BAD_CREDENTIALS, Reason.NOT_AUTHORIZED):
+            raise ConnectionError(f"it does not show that it checks passwords (code {reason:#x})")
         self.checks_passwords = reason != 0
         if self.checks_passwords:
             return ""

@@ -75,10 +75,10 @@ def test_connect_is_written_as_it_was_read(id, username, password, will, clean, 
 
 
 def test_connack_keeps_what_the_broker_lacks():
-    data = mqtt5.ConnAckPacket(retain_available=False, topic_alias_max=9, max_packet_size=5).write()
+    data = mqtt5.ConnAckPacket(retain_available=False, topic_alias_max=9, max_packet_size=8).write()
     completed = mqtt5.read(memoryview(handshake.complete_connack(data, 2, 1000, [])))[0]
     assert (completed.retain_available, completed.topic_alias_max) == (False, 0)
-    assert completed.max_packet_size == 5
+    assert completed.max_packet_size == 4
 
 
 def _publish(topic, payload):

@@ -10,7 +10,7 @@ CLUSTER = "$mcp-trunkline/"  # The nodes' announcements. The gate lets nobody ne
 
 COMPONENT_TYPE = "MCP-COMPONENT-TYPE"
 CLIENT_ID = "MCP-MQTT-CLIENT-ID"
-# The gate removes these two from what it receives, and sets them itself.
+# The gate removes these from what it receives, and sets them itself.
 VOUCHED_IDENTITY = "TRUNKLINE-IDENTITY"  # On `initialize`: see core/vouch.py.
 ANNOUNCED_AT = "TRUNKLINE-ANNOUNCED"  # On presence: Unix time.
 DUE = "TRUNKLINE-DUE"  # On the connector's calls, as far as the gate: see core/gate/due.py.

@@ -37,7 +37,8 @@ class Diverted(Denied):
         self.answer = answer
 
 
-def signature(side: acl.Side, client_id: str) -> Properties:
+def signature(side: str, client_id: str) -> Properties:
+    """The two user properties that every MCP message has."""
     return [
         packets.user_property(topics.COMPONENT_TYPE, side),
         packets.user_property(topics.CLIENT_ID, client_id),

@@ -10,6 +10,7 @@ from trunkline.core.gate.packets import Properties, Publish, Reader, Reason, Ref
 
 META = "MCP-META"
 MAX_META_DEPTH = 32
+GROWTH = 2048  # Room for what the gate adds to a message: properties, and a longer name.
 
 _USERNAME, _PASSWORD, _WILL_RETAIN, _WILL_QOS, _WILL, _CLEAN = 0x80, 0x40, 0x20, 0x18, 0x04, 0x02
 _BRIDGE = 0x80  # Mosquitto's bridges set this bit of the protocol level.
@@ -20,6 +21,14 @@ _OLD_REASONS = {
     Reason.BUSY: 3,
     Reason.BAD_CREDENTIALS: 4,
 }
+# Refusals that concern the broker and not the connection, so that another broker may accept it.
+TRY_ELSEWHERE = (
+    Reason.UNAVAILABLE,
+    Reason.BUSY,
+    Reason.USE_ANOTHER_SERVER,
+    Reason.SERVER_MOVED,
+    _OLD_REASONS[Reason.UNAVAILABLE],
+)
 
 
 class Connect(Struct, gc=False):
@@ -158,16 +167,26 @@ def connack_reason(data: bytes, body: int) -> int:
     return Reader(data, body).take(2)[1]
 
 
+def connack_properties(data: bytes, body: int) -> Properties:
+    reader = Reader(data, body + 2)
+    return packets.read_properties(reader.block()) if reader.more else []
+
+
+def resumes_session(data: bytes, body: int) -> bool:
+    """The Session Present flag of a CONNACK."""
+    return bool(data[body] & 1)
+
+
 def complete_connack(data: bytes, body: int, size_limit: int, added: Properties) -> bytes:
     """The broker's MQTT 5 CONNACK, as the client gets it.
 
     It offers no topic aliases, so every PUBLISH shows its topic. It states the two flags that
     MQTT lets a broker omit when they are 1, since EMQX's Python SDK quits without them.
     """
-    reader = Reader(data, body)
-    head, properties = reader.take(2), packets.read_properties(reader.block())
-    limit = min(size_limit, packets.number_property(properties, packets.MAXIMUM_SIZE) or size_limit)
-    added = [*added, (packets.MAXIMUM_SIZE, limit.to_bytes(4))]
+    head, properties = data[body : body + 2], connack_properties(data, body)
+    if brokers_limit := packets.number_property(properties, packets.MAXIMUM_SIZE):
+        size_limit = min(size_limit, brokers_limit - min(GROWTH, brokers_limit // 2))
+    added = [*added, (packets.MAXIMUM_SIZE, size_limit.to_bytes(4))]
     for flag in packets.RETAIN_AVAILABLE, packets.WILDCARDS_AVAILABLE:
         if packets.number_property(properties, flag) is None:
             added.append((flag, b"\x01"))

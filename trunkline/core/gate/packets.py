@@ -6,7 +6,8 @@ from typing import Final
 from msgspec import Struct
 
 # The high four bits of a packet's first byte.
-CONNECT, CONNACK, PUBLISH, PUBACK, PUBREC = 0x10, 0x20, 0x30, 0x40, 0x50
+CONNECT, CONNACK, PUBLISH = 0x10, 0x20, 0x30
+PUBACK, PUBREC, PUBREL, PUBCOMP = 0x40, 0x50, 0x60, 0x70
 SUBSCRIBE, SUBACK, UNSUBSCRIBE = 0x80, 0x90, 0xA0
 PINGREQ, PINGRESP, DISCONNECT, AUTH = 0xC0, 0xD0, 0xE0, 0xF0
 RETAIN, QOS, DUPLICATE = 0x01, 0x06, 0x08  # The low four bits of a PUBLISH.
@@ -17,7 +18,7 @@ PING: Final = bytes((PINGREQ, 0))
 MESSAGE_EXPIRY, SESSION_EXPIRY, ASSIGNED_ID, AUTH_METHOD = 0x02, 0x11, 0x12, 0x15
 REASON_STRING, RECEIVE_MAXIMUM, ALIAS_MAXIMUM, ALIAS = 0x1F, 0x21, 0x22, 0x23
 RETAIN_AVAILABLE, USER_PROPERTY, MAXIMUM_SIZE, WILDCARDS_AVAILABLE = 0x25, 0x26, 0x27, 0x28
-_SUBSCRIPTION_ID = 0x0B
+SUBSCRIPTION_ID, SERVER_KEEPALIVE, MAXIMUM_QOS = 0x0B, 0x13, 0x24
 _SIZED = frozenset((0x03, 0x08, 0x09, 0x12, 0x15, 0x16, 0x1A, 0x1C, 0x1F))
 _WIDTHS = (
     dict.fromkeys((0x01, 0x17, 0x19, 0x24, 0x25, 0x28, 0x29, 0x2A), 1)
@@ -45,6 +46,8 @@ class Reason(IntEnum):
     TOO_LARGE = 0x95
     QUOTA_EXCEEDED = 0x97
     ADMINISTRATIVE = 0x98
+    USE_ANOTHER_SERVER = 0x9C
+    SERVER_MOVED = 0x9D
 
 
 class Refusal(Exception):
@@ -105,13 +108,13 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     raise Refusal(Reason.MALFORMED, "a length runs over four bytes")
 
 
-_SHORT_VARINTS = [bytes((number,)) for number in range(0x80)]
+_BYTES = [bytes((number,)) for number in range(0x100)]
 
 
 def varint(number: int) -> bytes:
     if number < 0x80:
-        return _SHORT_VARINTS[number]
-    return (number & 0x7F | 0x80).to_bytes() + varint(number >> 7)
+        return _BYTES[number]
+    return _BYTES[number & 0x7F | 0x80] + varint(number >> 7)
 
 
 def sized(data: bytes) -> bytes:
@@ -191,7 +194,7 @@ def read_properties(data: bytes) -> Properties:
             value = reader.take(_WIDTHS[key])
         elif key in _SIZED:
             value = sized(reader.sized())
-        elif key == _SUBSCRIPTION_ID:
+        elif key == SUBSCRIPTION_ID:
             value = varint(reader.varint())
         else:
             raise Refusal(Reason.MALFORMED, f"there is no property {key:#04x}")
@@ -236,19 +239,19 @@ class Publish(Struct, gc=False):
     packet_id: bytes = b""
 
     def write(self) -> bytes:
-        head = b"%b%b%b%b%b" % (
-            len(self.topic).to_bytes(2),
-            self.topic,
-            self.packet_id,
-            varint(len(self.properties)),
-            self.properties,
+        topic, properties, payload = self.topic, self.properties, self.payload
+        head = b"".join(
+            (len(topic).to_bytes(2), topic, self.packet_id, varint(len(properties)), properties)
         )
-        return b"%c%b%b%b" % (self.first, varint(len(head) + len(self.payload)), head, self.payload)
+        return b"".join((_BYTES[self.first], varint(len(head) + len(payload)), head, payload))
 
 
 def read_topic(data: bytes, body: int) -> bytes:
     """The topic of a PUBLISH."""
-    end = body + 2 + int.from_bytes(data[body : body + 2])
+    try:
+        end = body + 2 + data[body] * 256 + data[body + 1]
+    except IndexError:
+        raise _cut_short() from None
     if end > len(data):
         raise _cut_short()
     return data[body + 2 : end]
@@ -268,17 +271,28 @@ def read_publish(data: bytes, body: int, topic: bytes) -> Publish:
     return Publish(topic, data[end:], data[start:end], data[0], data[after_topic:after_id])
 
 
-def has_expired(data: bytes, waited: float) -> bool:
-    """Whether an MQTT 5 packet is a PUBLISH whose message expiry is less than it has waited."""
+def frame_of(data: bytes) -> Frame:
+    return data, read_varint(data, 1)[1]
+
+
+def aged(data: bytes, waited: float) -> bytes:
+    """An MQTT 5 packet, with the wait taken off any message expiry. Empty if none is left."""
     if data[0] & 0xF0 != PUBLISH:
-        return False
+        return data
     body = read_varint(data, 1)[1]
-    properties = read_properties(read_publish(data, body, read_topic(data, body)).properties)
+    message = read_publish(data, body, read_topic(data, body))
+    properties = read_properties(message.properties)
     expiry = number_property(properties, MESSAGE_EXPIRY)
-    return expiry is not None and waited > expiry
+    if expiry is not None and waited >= expiry:
+        return b""
+    if expiry is None or waited < 1:
+        return data
+    left = MESSAGE_EXPIRY, (expiry - int(waited)).to_bytes(4)
+    message.properties = write_properties([*without(properties, MESSAGE_EXPIRY), left])
+    return message.write()
 
 
-def decline(data: bytes, body: int, reason: Reason | None) -> bytes:
+def acknowledge(data: bytes, body: int, reason: Reason | None) -> bytes:
     """What acknowledges a PUBLISH that goes no further. MQTT 3.1.1 takes no reason."""
     if not data[0] & QOS:
         return b""

@@ -15,6 +15,7 @@ MAX_PARTLY_REFUSED = 256  # SUBSCRIBEs that await the broker's half of their ans
 # it receives never runs out; one that floods does, and is then read more slowly.
 MESSAGE_COST, DENIAL_COST, PRESENCE_COST, DELIVERY_CREDIT = 1, 10, 20, 2
 _OWN_ID = b"\xff\xff"  # The packet id of the subscriptions that a guard adds.
+_KEEP_WILL = b"\x04"  # The only reason in a DISCONNECT after which Mosquitto publishes the will.
 
 
 class NeedsGuard(Exception):
@@ -28,6 +29,7 @@ class Relay:
     """Appends what it passes on, and what it answers itself, to `to_broker` and `to_client`."""
 
     __slots__ = (
+        "_discarded",
         "_own_subscriptions",
         "_partly_refused",
         "_site",
@@ -48,6 +50,7 @@ class Relay:
         self._will = b""  # The topic of a will that the guard made, while it stands.
         self._own_subscriptions = 0  # Those that the guard added, and the broker has yet to answer.
         self._partly_refused: dict[bytes, list[bool]] = {}
+        self._discarded: dict[bytes, None] = {}  # The packet ids whose PUBREL is ours to answer.
 
     def will(self, will: Publish | None) -> Publish | None:
         """The will that the broker gets. Raises Denied."""
@@ -87,7 +90,7 @@ class Relay:
             patterns = [packets.sized(self.guard.unsubscribe(pattern)) for pattern, _ in filters]
             to_broker.append(packets.packet(data[0], head, *patterns))
         elif kind == packets.DISCONNECT:
-            if data[body : body + 1] in (b"", b"\0"):  # The broker will discard the will.
+            if data[body : body + 1] != _KEEP_WILL:
                 self._will = b""
             to_broker += [*self.leave(), data]
         elif kind in (packets.CONNECT, packets.AUTH):
@@ -104,26 +107,41 @@ class Relay:
             if self._site.is_guarded(topic) and not (
                 data := self._deliver(frame, topic, to_broker)
             ):
-                to_broker.append(self.decline(frame))
+                to_broker.append(self.discard(frame))
                 return
-        elif kind == packets.SUBACK and self._own_subscriptions and data.startswith(_OWN_ID, body):
-            self._own_subscriptions -= 1
-            return
-        elif kind == packets.SUBACK and self._partly_refused:
+        elif kind == packets.SUBACK:
+            if self._own_subscriptions and data.startswith(_OWN_ID, body):
+                self._own_subscriptions -= 1
+                return
             data = self._complete_suback(frame)
+        elif kind == packets.PUBREL and (packet_id := data[body : body + 2]) in self._discarded:
+            del self._discarded[packet_id]
+            to_broker.append(packets.packet(packets.PUBCOMP, packet_id))
+            return
         to_client.append(data)
 
     def decline(self, frame: Frame) -> bytes:
-        return packets.decline(*frame, Reason.NOT_AUTHORIZED if self.version == 5 else None)
+        """What tells the client that its PUBLISH goes no further."""
+        return packets.acknowledge(*frame, Reason.NOT_AUTHORIZED if self.version == 5 else None)
+
+    def discard(self, frame: Frame) -> bytes:
+        """What settles a PUBLISH of the broker's that goes no further.
+
+        It reports success: after a PUBREC with an error, Mosquitto never returns that message's
+        share of the Receive Maximum.
+        """
+        answer = packets.acknowledge(*frame, None)
+        if answer and answer[0] == packets.PUBREC:
+            self._discarded[answer[-2:]] = None
+        return answer
 
     def _deliver(self, frame: Frame, topic: bytes, to_broker: list[bytes]) -> bytes:
         if self.guard is None:
             return b""
         message = packets.read_publish(frame[0], frame[1], topic)
-        if due.is_stamped(message.properties):
-            if (rest := due.take(message.properties, self._site.clock())) is None:
-                return b""
-            message.properties = rest
+        deadline = due.take(message)
+        if deadline is not None and deadline <= self._site.clock():
+            return b""
         try:
             self.guard.deliver(message)
         except Denied as denial:
@@ -132,6 +150,9 @@ class Relay:
             return b""
         self.credit += DELIVERY_CREDIT
         data = message.write()
+        if deadline is not None:
+            data = due.Call(data)
+            data.deadline = deadline
         return data if len(data) <= self.size_limit else b""
 
     def _publish(
@@ -149,7 +170,8 @@ class Relay:
             self._deny("publish", topic, str(denial), message.payload if message else b"")
             to_client.append(self.decline(frame))
             if self.guard and message and (answer := self.guard.answer(message, denial)):
-                to_client.append(answer.write())
+                data = answer.write()
+                to_client.append(data if len(data) <= self.size_limit else b"")
         else:
             if self.guard.omitted:
                 to_broker.append(packets.subscribe(_OWN_ID, self.guard.omitted, packets.NO_LOCAL))
@@ -186,8 +208,11 @@ class Relay:
                 pattern = self._site.on_broker(wanted)
                 options |= packets.NO_LOCAL if wanted.kind is Kind.RPC else 0
                 self.credit -= PRESENCE_COST * (wanted.kind is Kind.SERVER_PRESENCE)
-            elif self.guard and self._site.reaches_by_wildcard(pattern):
-                raise Denied("it would also match MCP topics, and bring each call a second time")
+            elif self._site.reaches_by_wildcard(pattern):
+                cause = "would also match MCP topics, and bring each call a second time"
+                if self.guard:
+                    raise Denied(f"it {cause}")
+                self.barred = self.barred or f"an earlier subscription {cause}"
         except Denied as denial:
             self._deny("subscribe", pattern, str(denial))
             return b""

@@ -71,7 +71,8 @@ class Dialer:
 
         def on_read() -> None:
             if leg.frames:
-                handshake.connack_reason(*leg.frames[0])
+                handshake.connack_reason(*leg.frames[0])  # Each raises if it is malformed.
+                handshake.connack_properties(*leg.frames[0])
                 answered.set(None)
 
         leg.on_read, leg.on_end = on_read, answered.set
@@ -80,6 +81,8 @@ class Dialer:
             refusal = answered.get()
             if refusal or not leg.frames:
                 raise ConnectionError(refusal or leg.cause or "it closed the connection")
+            if (reason := handshake.connack_reason(*leg.frames[0])) in handshake.TRY_ELSEWHERE:
+                raise ConnectionError(f"it takes no connections at present (code {reason:#x})")
         except BaseException:
             leg.stream.close()
             raise
