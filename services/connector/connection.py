@@ -16,7 +16,7 @@ from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from trunkline.actors.process import Process
 from trunkline.core import topics
-from trunkline.core.gate import packets
+from trunkline.core.gate import handshake, packets
 from trunkline.core.gate.handshake import Connect
 from trunkline.core.gate.packets import Framer, Publish, Refusal
 from trunkline.net.mqtt.dialer import Dialer
@@ -36,6 +36,7 @@ REFUSED_RETRY = 30.0
 STEADY = 10.0  # A connection that lasts this long starts the waits afresh.
 BATCH = 64 * 1024  # What a turn may write before calls start to wait.
 MAX_BACKLOG = 512 * 2**20
+MAX_UNCONFIRMED = 4096  # Messages at QoS 1 and 2.
 # A broker silently drops what is over the size that we declare. Below it, we can fail the call.
 READABLE = 64 * 2**20
 LONGEST_PACKET = 2**28 - 1
@@ -180,21 +181,27 @@ class Connection(ABC):
         engine.on_connect, engine.on_disconnect = self._on_connack, self._on_disconnect
         engine.on_publish = lambda _, __, mid, reason, ___: self._settle(mid, [reason])
         engine.on_subscribe = lambda _, __, mid, reasons, ___: self._settle(mid, reasons)
-        if engine.take(*leg.frames.pop(0)) and not leg.stream.closed:
+        connack = leg.frames.pop(0)
+        if engine.take(*connack) and not leg.stream.closed:
+            self._adopt_limits(handshake.connack_properties(*connack))
             leg.framer = Framer(readable)
             self._take_up(leg)
         else:
             leg.end()
             self._fail(self._cause)
 
-    def _on_connack(self, _: Any, __: Any, ___: Any, reason: Any, told: Any) -> None:
+    def _on_connack(self, _: Any, __: Any, ___: Any, reason: Any, ____: Any) -> None:
         if reason.is_failure:
             self._cause = f"the broker refused the connection: {reason}"
-        self.max_packet = getattr(told, "MaximumPacketSize", LONGEST_PACKET)
-        self.retains = bool(getattr(told, "RetainAvailable", 1))
-        self._max_qos = getattr(told, "MaximumQoS", 2)
-        self._quota = min(getattr(told, "ReceiveMaximum", 2**16), 2**12)
-        self._ping_ticks = min(PING_TICKS, getattr(told, "ServerKeepAlive", 0) or KEEPALIVE)
+
+    def _adopt_limits(self, properties: packets.Properties) -> None:
+        told = {key: int.from_bytes(value) for key, value in properties}
+        self.max_packet = min(told.get(packets.MAXIMUM_SIZE, LONGEST_PACKET), LONGEST_PACKET)
+        self.retains = bool(told.get(packets.RETAIN_AVAILABLE, 1))
+        self._max_qos = told.get(packets.MAXIMUM_QOS, 2)
+        self._quota = min(told.get(packets.RECEIVE_MAXIMUM, MAX_UNCONFIRMED), MAX_UNCONFIRMED)
+        # As many ticks as it has seconds: a ping at half the keep-alive.
+        self._ping_ticks = min(PING_TICKS, told.get(packets.SERVER_KEEPALIVE) or KEEPALIVE)
 
     def _take_up(self, leg: Leg) -> None:
         self._leg = leg

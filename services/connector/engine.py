@@ -14,8 +14,8 @@ from paho.mqtt.client import Client, MQTTv5
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.exception import MalformedPacket
 
-from trunkline.core import topics
 from trunkline.core.gate import due, packets
+from trunkline.core.gate.guard import signature
 
 _SUCCESS = MQTTErrorCode.MQTT_ERR_SUCCESS
 
@@ -37,8 +37,7 @@ NO_PROPERTIES = Packed(b"\0")
 
 @lru_cache(maxsize=1024)
 def sender(component: str, client_id: str) -> bytes:
-    pairs = (topics.COMPONENT_TYPE, component), (topics.CLIENT_ID, client_id)
-    return packets.write_properties([packets.user_property(*pair) for pair in pairs])
+    return packets.write_properties(signature(component, client_id))
 
 
 @lru_cache(maxsize=4096)
@@ -94,7 +93,12 @@ class Engine(Client):
 
     def take(self, data: bytes, body: int) -> bool:
         """Act on a packet other than PUBLISH. False if it breaks the protocol."""
-        self._in_packet["command"], self._in_packet["packet"] = data[0], bytearray(data[body:])
+        command, rest = data[0], data[body:]
+        if command == packets.CONNACK:  # paho refuses some valid values of the properties.
+            rest = rest[:2] + NO_PROPERTIES.data
+        elif command == packets.PUBREC and rest[2:3] >= b"\x80":  # It would go on to success.
+            command = packets.PUBACK
+        self._in_packet["command"], self._in_packet["packet"] = command, bytearray(rest)
         try:
             return self._packet_handle() == _SUCCESS
         except MalformedPacket:
