@@ -18,6 +18,7 @@ from trunkline.actors.process import Process
 from trunkline.core import jsonrpc
 from trunkline.mesh.query import QueryError, query
 from trunkline.net.scope import Scope
+from trunkline.services.http.auth import METADATA_PATH
 from trunkline.services.http.connection import RETRY, TEXT, Connection, Request
 from trunkline.services.http.endpoint import Endpoint
 from trunkline.services.http.origins import Forbidden, preflight
@@ -27,13 +28,12 @@ log = structlog.get_logger()
 MAX_AT_ONCE = 64
 WARM_UP = 5.0  # For so long after a start, an upstream that has not yet listed its tools counts.
 
-_METADATA = "/.well-known/oauth-protected-resource"
 _ROUTES = Map(
     [
         Rule("/healthz", endpoint="health", methods=["GET"]),
         Rule("/readyz", endpoint="readiness", methods=["GET"]),
-        Rule(_METADATA, endpoint="metadata", methods=["GET"]),
-        Rule(f"{_METADATA}/<path:_>", endpoint="metadata", methods=["GET"]),
+        Rule(METADATA_PATH, endpoint="metadata", methods=["GET"]),
+        Rule(f"{METADATA_PATH}/<path:_>", endpoint="metadata", methods=["GET"]),
         Rule("/metrics", endpoint="operate"),
         Rule("/console", endpoint="operate"),
         Rule("/console/", endpoint="operate"),
@@ -57,7 +57,7 @@ class Web:
         except Forbidden as error:
             connection.respond(403, TEXT, f"{error}\n".encode())
             return
-        if not request.url.startswith(_METADATA.encode()):
+        if not request.url.startswith(METADATA_PATH.encode()):
             cors = b""  # No other site gets to read the operator's pages.
         if request.method == b"OPTIONS" and cors:
             connection.respond(200, cors + preflight(request.headers))

@@ -5,6 +5,7 @@ from math import inf, isfinite
 from typing import Any, Literal, NamedTuple
 
 from trunkline.core.grant import Subject
+from trunkline.core.names import TARGET as TARGET
 from trunkline.core.rules.values import flaw, show
 from trunkline.core.settings.access import AccessSettings, audiences
 from trunkline.core.topics import is_id
@@ -12,7 +13,7 @@ from trunkline.core.topics import is_id
 Claims = dict[str, Any]
 Purpose = Literal["http", "mqtt"]
 
-TOOL_TYPES, TARGET = "tool-types", "target-mqtt-client-id"
+TOOL_TYPES = "tool-types"
 CLOCK_SKEW = 5.0  # Seconds by which the issuer's clock may be ahead. Expiry is exact.
 
 

@@ -86,7 +86,8 @@ def check_tool(tool: Fields) -> list[str]:
     _repair(schema, repairs, 0)
     if repairs:
         tool["inputSchema"] = raw(schema)
-    mirror.mirrors(tool)
+    if len(mirror.mirrors(tool)) < _annotations(schema):
+        raise ValueError(f'it has an {mirror.ANNOTATION} that "properties" alone do not lead to')
     if any(key in schema for key in _COMBINERS):
         return [*repairs, "some model APIs refuse its root oneOf/anyOf/allOf; see plain_schemas"]
     return repairs
@@ -131,6 +132,12 @@ def _subschemas(schema: dict[str, Any]) -> Iterable[Any]:
     for key in *_LISTS, *_SINGLES:
         inner = schema.get(key, [])
         yield from inner if isinstance(inner, list) else [inner]
+
+
+def _annotations(schema: Any) -> int:
+    if not isinstance(schema, dict):
+        return 0
+    return (mirror.ANNOTATION in schema) + sum(map(_annotations, _subschemas(schema)))
 
 
 def flatten(schema: Fields) -> Fields:

@@ -37,7 +37,8 @@ def _annotated(schema: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[
         name = schema[ANNOTATION]
         if not (path and isinstance(name, str) and _TOKEN.fullmatch(name)):
             raise ValueError(f"{ANNOTATION} {name!r} is not a header's name")
-        if schema.get("type") in ("number", "object", "array"):
+        types = named if isinstance(named := schema.get("type"), list) else [named]
+        if any(kind in types for kind in ("number", "object", "array")):
             raise ValueError(f"{ANNOTATION} {name!r} is not on a string, integer or boolean")
         yield name, path
     if isinstance(properties := schema.get("properties"), dict):

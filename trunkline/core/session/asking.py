@@ -19,6 +19,7 @@ from trunkline.core import jsonrpc, revisions, wire
 from trunkline.core.jsonrpc import Fields, Message, RpcError, field, raw
 from trunkline.core.revisions import MODERN
 from trunkline.core.session.desk import INPUT_TIMEOUT, Desk, Edge, Job, Local, Question
+from trunkline.core.session.desk import WITHDRAWN as WITHDRAWN
 
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
@@ -28,7 +29,6 @@ MAX_INPUTS = 32  # Questions in one round of one call.
 MAX_ROUNDS = 16
 BURST = 0.05  # Questions that come within this time of the first make one round.
 STATE_PREFIX = "trunkline-parked:"
-WITHDRAWN = "notifications/cancelled"  # As an `Ask`'s method, it takes that handle's back.
 
 
 def on_request(session: Session, message: Message, cause: bytes) -> None:
@@ -66,11 +66,9 @@ def on_request(session: Session, message: Message, cause: bytes) -> None:
 
 def withdraw(session: Session, request_id: bytes) -> None:
     """A legacy server no longer wants an answer."""
-    questions = session.desk.questions
-    for handle, question in questions.items():
+    for handle, question in session.desk.questions.items():
         if question.session is session and question.request_id == request_id != b"":
-            del questions[handle]
-            _put(session, question.job, handle, WITHDRAWN, b"")
+            session.desk.take_back(handle)
             return
     for job in session.running.values():
         if job.inputs is not None:
@@ -99,19 +97,11 @@ def _ask(
     if len(desk.questions) >= MAX_QUESTIONS:
         raise RpcError(jsonrpc.INTERNAL_ERROR, "Too many requests are waiting for clients.")
     expires = desk.clock() + INPUT_TIMEOUT
-    desk.questions[handle] = Question(session, job, expires, settle, request_id)
+    question = desk.questions[handle] = Question(session, job, expires, settle, request_id)
     if job:
         job.deadline = max(job.deadline, expires)
-    _put(session, job, handle, method, jsonrpc.encode(params))
+    question.put(handle, method, jsonrpc.encode(params))
     return handle
-
-
-def _put(session: Session, job: Job | None, handle: str, method: str, params: bytes) -> None:
-    if job and job in session.jobs:
-        job.edge.send(wire.Ask(job.call.id, job.call.caller.session, handle, method, params))
-    else:
-        client = job.call.caller.session if job else session.sole_session
-        session.desk.broadcast(wire.Ask(0, client or "", handle, method, params))
 
 
 class Parking:
@@ -239,18 +229,20 @@ class Gathering:
         self._job, self._rounds = job, 0
         self._handles: dict[str, str] = {}
         self._answers: Fields = {}
-        self._state: Raw | None = None
+        self._state: str | None = None
 
     def start(self, result: Fields) -> None:
         job, session = self._job, self._job.session
         del session.running[job.wire_id]
         job.wire_id = b""
         self._rounds += 1
-        self._answers, self._state = {}, result.get("requestState")
+        self._answers, self._state = {}, field(result, "requestState", str)
         requests = field(result, "inputRequests", dict[str, Fields]) or {}
         try:
             if self._rounds > MAX_ROUNDS or len(requests) > MAX_INPUTS:
                 raise RpcError(0, f"{session.label} asks for input without end.")
+            if not requests and self._state is None:  # To repeat it would be to call twice.
+                raise RpcError(0, f"{session.label} asked for input without saying what.")
             for key, request in requests.items():
                 method = field(request, "method", str) or ""
                 params, declared = (
@@ -273,7 +265,7 @@ class Gathering:
 
     def abandon(self) -> None:
         for handle in self._handles.values():
-            self._job.session.desk.questions.pop(handle, None)
+            self._job.session.desk.take_back(handle)
 
     def _settle(self, key: str, is_error: bool, body: bytes) -> None:
         del self._handles[key]
@@ -288,11 +280,10 @@ class Gathering:
     def _repeat(self) -> None:
         job = self._job
         params = jsonrpc.decode_fields(job.call.params)
-        answers = raw(self._answers) if self._answers else None
-        for key, value in ("inputResponses", answers), ("requestState", self._state):
+        for key, value in ("inputResponses", self._answers or None), ("requestState", self._state):
             params.pop(key, None)
-            if value:
-                params[key] = value
+            if value is not None:
+                params[key] = raw(value)
         job.call = replace(job.call, params=jsonrpc.encode(params))
         job.session.hold(job)
         job.session.flush()

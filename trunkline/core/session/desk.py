@@ -8,11 +8,13 @@ from math import inf
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from trunkline.core import wire
+from trunkline.core.jsonrpc import INTERNAL_ERROR, RpcError
 
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
 
 INPUT_TIMEOUT = 600.0  # How long a call waits for its caller, often a person, to answer.
+WITHDRAWN = "notifications/cancelled"  # As an `Ask`'s method, it takes that handle's back.
 
 
 class Edge(Protocol):
@@ -77,6 +79,15 @@ class Question(NamedTuple):
     settle: Callable[[bool, bytes], object]
     request_id: bytes  # A legacy server's own.
 
+    def put(self, handle: str, method: str, params: bytes) -> None:
+        """Send it on its call's stream or, with no call under way, on its client's."""
+        session, job = self.session, self.job
+        client = job.call.caller.session if job else session.sole_session or ""
+        if job and job in session.jobs:
+            job.edge.send(wire.Ask(job.call.id, client, handle, method, params))
+        else:
+            session.desk.broadcast(wire.Ask(0, client, handle, method, params))
+
 
 class Desk:
     def __init__(
@@ -103,12 +114,16 @@ class Desk:
         if question := self.questions.pop(answer.handle, None):
             question.settle(answer.is_error, answer.body)
 
+    def take_back(self, handle: str) -> Question | None:
+        """Forget a question, and tell its client to stop asking the person."""
+        if question := self.questions.pop(handle, None):
+            question.put(handle, WITHDRAWN, b"")
+        return question
+
     def withdraw(self, job: Job) -> None:
         """Nobody will answer the questions of a call that has been given up."""
         for handle in [h for h, question in self.questions.items() if question.job is job]:
-            self.answer(
-                wire.Answer(handle, True, b'{"code":-32603,"message":"The call has ended."}')
-            )
+            self._refuse(handle, "The call has ended.")
 
     def expire(self) -> None:
         """Fail what is past its deadline."""
@@ -116,5 +131,8 @@ class Desk:
         for job in [job for job in self.jobs.values() if job.deadline <= now]:
             job.session.give_up(job, job.session.why_late(job))
         for handle in [h for h, question in self.questions.items() if question.expires <= now]:
-            error = b'{"code":-32603,"message":"The client did not answer in time."}'
-            self.answer(wire.Answer(handle, True, error))
+            self._refuse(handle, "The client did not answer in time.")
+
+    def _refuse(self, handle: str, cause: str) -> None:
+        if question := self.take_back(handle):
+            question.settle(True, RpcError(INTERNAL_ERROR, cause).body())
