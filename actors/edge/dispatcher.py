@@ -6,6 +6,7 @@ from functools import partial
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from trunkline.actors.base import Actor
 from trunkline.actors.edge.announcer import Announcer
@@ -14,7 +15,17 @@ from trunkline.actors.edge.listening import Listening
 from trunkline.actors.edge.switchboard import Switchboard, overloaded
 from trunkline.actors.edge.vetting import Confirmer, Hook, load_hook
 from trunkline.actors.process import Process
-from trunkline.core import builtin, greeting, jsonrpc, lists, revisions, routing, screening, wire
+from trunkline.core import (
+    builtin,
+    greeting,
+    jsonrpc,
+    links,
+    lists,
+    revisions,
+    routing,
+    screening,
+    wire,
+)
 from trunkline.core.jsonrpc import Fields, Message, RpcError, field, raw
 from trunkline.core.rates import RateLimiter
 from trunkline.core.revisions import LISTS, MODERN
@@ -35,6 +46,7 @@ class Dispatcher(Actor):
 
     def open(self) -> None:
         self.views = self._announcer.views
+        self._mark = self.process.home.key(greeting.GATEWAY_KEY).hex()
         self._confirmer = None
         if self.process.settings.confirm_tools:
             self._confirmer = Confirmer(self.process, self._board)
@@ -90,7 +102,7 @@ class Dispatcher(Actor):
         view, since = exchange.client.view(self.views), since or time.monotonic()
         shelf = view.shelf(view.outlook.server or "")
         if shelf is None or shelf.offer is not NOTHING_YET:
-            exchange.reply(greeting.hello(view, shelf, exchange.caller.version))
+            exchange.reply(greeting.hello(view, shelf, exchange.caller.version, self._mark))
         elif time.monotonic() - since < START_WAIT:
             self.scope.later(0.05, partial(self._greet, exchange, since))
         else:
@@ -151,10 +163,15 @@ class Dispatcher(Actor):
         shelf, exchange.target, exchange.name = destination
         exchange.server = shelf.server
         exchange.owner = routing.owner(view, destination, exchange.caller.identity)
-        if exchange.mirrored is not None and method == "tools/call":
-            screening.check_mirrors(shelf.offer, exchange.name, params, exchange.mirrored)
         if method != "tools/call":
-            self._adapt(exchange, destination, name)
+            self._adapt(exchange, view, destination, name)
+        else:
+            if exchange.mirrored is not None:
+                screening.check_mirrors(shelf.offer, exchange.name, params, exchange.mirrored)
+            if shelf.offer.may_have_resources:
+                _follow_links(exchange, view, destination)
+            if "task" in params and (exchange.modern or not view.passes_tasks):
+                del params["task"]
         hosted = shelf.hosted
         timeout = hosted.timeout if hosted else view.settings.call_timeout
         if "timeout" in params and (asked := field(params, "timeout", float)) and asked > 0:
@@ -170,18 +187,21 @@ class Dispatcher(Actor):
         else:
             board.send(exchange, context)
 
-    def _adapt(self, exchange: Exchange, destination: routing.Destination, spelling: str) -> None:
+    def _adapt(
+        self, exchange: Exchange, view: View, destination: routing.Destination, spelling: str
+    ) -> None:
         method, role = exchange.method, destination.shelf.role
         if method in LISTS and (role.tools is not None or role.resources is not None):
             exchange.rewrite = partial(lists.restrict, method=method, role=role)
         elif method == "resources/read" and spelling != destination.name:
             exchange.rewrite = partial(_respell, spelling.removesuffix(destination.name))
+        elif method == "prompts/get" and destination.shelf.offer.may_have_resources:
+            _follow_links(exchange, view, destination)
         elif method.endswith("subscribe"):
             if not exchange.caller.session:
                 raise RpcError(jsonrpc.INVALID_REQUEST, "A subscription needs a session.")
             exchange.spelling = spelling
             if destination.target and not exchange.modern:  # Any node may get the `unsubscribe`.
-                view = exchange.client.view(self.views)
                 exchange.owner = routing.watcher(view, exchange.caller.session)
 
     def _vet(self, exchange: Exchange, send: Callable[[], None]) -> None:
@@ -215,6 +235,14 @@ class Dispatcher(Actor):
             return
         self._board.record(exchange, "ok")
         exchange.reply(jsonrpc.decode_fields(builtin.result(found)))
+
+
+def _follow_links(exchange: Exchange, view: View, source: routing.Destination) -> None:
+    if links.may_stray(view, source.shelf):
+        version = exchange.caller.version
+        exchange.rewrite = partial(links.respell, view, source, version)
+        if version < revisions.LINKS_SINCE:  # The owner would turn links into text too soon.
+            exchange.caller = replace(exchange.caller, version=revisions.LINKS_SINCE)
 
 
 def _respell(prefix: str, result: Fields) -> None:

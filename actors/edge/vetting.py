@@ -16,7 +16,7 @@ from trunkline.actors.edge.exchange import Exchange
 from trunkline.actors.edge.switchboard import Switchboard
 from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, revisions, topics, wire
-from trunkline.core.jsonrpc import Fields, field, raw
+from trunkline.core.jsonrpc import Fields, RpcError, field, raw
 from trunkline.core.names import colon_name, safe_name
 from trunkline.core.seal import seal, unseal
 from trunkline.core.session.desk import INPUT_TIMEOUT
@@ -28,6 +28,7 @@ log = structlog.get_logger()
 
 Proceed = Callable[[], None]
 _ELICIT, _INPUT_KEY = "elicitation/create", "trunkline-confirmation"
+_CANNOT_ASK = "A person must confirm this tool, and this client cannot ask."
 MAX_SHOWN = 2000  # Characters of arguments that a person can be asked to confirm.
 
 
@@ -124,8 +125,13 @@ class Confirmer:
             self._refuse(exchange, cause)
             return
         shown = jsonrpc.encode({} if arguments is None else arguments).decode()
-        if revisions.lacking(exchange.caller.capabilities, _ELICIT, {}):
-            self._refuse(exchange, "A person must confirm this tool, and this client cannot ask.")
+        lacked = revisions.lacking(exchange.caller.capabilities, _ELICIT, {})
+        if lacked and exchange.modern:
+            self._board.record(exchange, "denied", f"confirm_tools: {_CANNOT_ASK}")
+            data = {"requiredCapabilities": lacked, "trunkline/outcome": "not_sent"}
+            exchange.refuse(RpcError(jsonrpc.MISSING_CAPABILITY, _CANNOT_ASK, data))
+        elif lacked:
+            self._refuse(exchange, _CANNOT_ASK)
         elif len(shown) > MAX_SHOWN:
             self._refuse(exchange, "A person must confirm this tool, and it is too long to show.")
         else:
@@ -153,7 +159,7 @@ class Confirmer:
             exchange.deadline = time.monotonic() + INPUT_TIMEOUT
             self._asked[handle] = exchange, confirmed
         else:
-            self._refuse(exchange, "A person must confirm this tool, and this client cannot ask.")
+            self._refuse(exchange, _CANNOT_ASK)
 
     def _on_answer(self, answer: wire.Answer) -> None:
         if (asked := self._asked.pop(answer.handle, None)) and not asked[0].done:
@@ -167,12 +173,15 @@ class Confirmer:
         token = field(params, "requestState", str) or ""
         state = unseal(self._key, token, tuple[float, bool, bytes], bound)
         answer = field(field(params, "inputResponses", Fields), _INPUT_KEY, Fields)
+        rewrite = exchange.rewrite
 
         def wrap(result: Fields, confirmed: bool = True) -> None:
             if field(result, "resultType", str) == "input_required":
                 inner = bytes(result.get("requestState", b""))
                 value = time.time() + INPUT_TIMEOUT, confirmed, inner
                 result["requestState"] = raw(seal(self._key, value, bound))
+            elif rewrite:
+                rewrite(result)
 
         if state is None or state[0] < time.time() or not (state[1] or answer):
             result = {

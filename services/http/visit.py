@@ -9,7 +9,8 @@ from werkzeug.datastructures import MIMEAccept
 from werkzeug.http import parse_accept_header
 
 from trunkline.actors.edge.exchange import Client
-from trunkline.core import revisions, screening, wire
+from trunkline.core import revisions, screening, tasks, wire
+from trunkline.core.claims import TOOL_TYPES
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.names import TARGET
 from trunkline.core.principal import Principal
@@ -114,6 +115,8 @@ class Visit:
             if caller:
                 screening.check_header(self.headers, "MCP-Protocol-Version", caller.version)
                 screening.check_version(caller.version)
+                if not self.place.server:
+                    caller = tasks.without(caller)
             if caller != client.caller:
                 client = self.client.as_caller(caller) if caller else self.client
             self._last = None if opening else encoded, client, rest
@@ -132,9 +135,9 @@ def _types(
     settings: Settings, headers: dict[bytes, bytes], principal: Principal
 ) -> frozenset[str] | None:
     if settings.get_tool_types_from == "jwt_claims":
-        claimed = principal.claims.get("tool-types")
+        claimed = principal.claims.get(TOOL_TYPES)
         return None if claimed is None else frozenset(claimed)
-    text = headers.get(b"tool-types", b"").decode(errors="replace")
+    text = headers.get(TOOL_TYPES.encode(), b"").decode(errors="replace")
     # The plugin splits at spaces too, yet a name may hold them: both readings count.
     names = {name.strip() for name in (*text.split(","), *re.split(r"[, ]", text))} - {""}
     return frozenset(names) or None

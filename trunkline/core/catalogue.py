@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from trunkline.core import jsonrpc, mirror, wire
+from trunkline.core import jsonrpc, mirror, uris, wire
 from trunkline.core.entries import Device, Entry, Listing, Member, Server
 from trunkline.core.jsonrpc import Fields
 from trunkline.core.names import colon_name, safe_name
@@ -40,6 +40,15 @@ class Offer:
         return jsonrpc.decode_fields(self.listing.hello)
 
     @cached_property
+    def capabilities(self) -> Fields | None:
+        """None until the server has stated them."""
+        return jsonrpc.field(self.hello, "capabilities", Fields)
+
+    @cached_property
+    def may_have_resources(self) -> bool:
+        return self.capabilities is None or "resources" in self.capabilities
+
+    @cached_property
     def tools(self) -> dict[str, Fields]:
         return _index(self.listing.tools, "name")
 
@@ -59,6 +68,12 @@ class Offer:
     @cached_property
     def templates(self) -> dict[str, Fields]:
         return _index(self.listing.templates, "uriTemplate")
+
+    def has_uri(self, uri: str) -> bool:
+        return uri in self.resources or uri in self.templates
+
+    def could_make(self, uri: str) -> bool:
+        return any(uris.fits(template, uri) for template in self.templates)
 
 
 def _index(items: bytes, key: str) -> dict[str, Fields]:

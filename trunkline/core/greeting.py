@@ -2,12 +2,14 @@
 
 from msgspec import Raw
 
-from trunkline.core import jsonrpc, revisions, wire
+from trunkline.core import jsonrpc, revisions, tasks, wire
 from trunkline.core.jsonrpc import Fields, RpcError, field, raw
 from trunkline.core.revisions import MODERN
 from trunkline.core.screening import MAX_CAPABILITIES
 from trunkline.core.session.session import CLIENT_INFO
 from trunkline.core.view import Shelf, View
+
+GATEWAY_KEY = "trunkline/gateway"  # In the merged endpoint's `_meta`: how a gateway knows itself.
 
 _EVERYTHING = {
     "tools": {"listChanged": True},
@@ -40,13 +42,13 @@ def declares(view: View, kind: str) -> bool:
     shelf = view.shelf(view.outlook.server) if view.outlook.server else None
     if shelf is None or (kind == "tools" and not shelf.hosted):
         return True
-    declared = field(shelf.offer.hello, "capabilities", Fields)
-    return declared is None or kind in declared
+    return shelf.offer.capabilities is None or kind in shelf.offer.capabilities
 
 
-def hello(view: View, shelf: Shelf | None, version: str) -> Fields:
+def hello(view: View, shelf: Shelf | None, version: str, mark: str) -> Fields:
     """The gateway's own, or with `shelf` that server's."""
     result: Fields = {"capabilities": raw(_EVERYTHING), "serverInfo": Raw(CLIENT_INFO)}
+    meta = {} if shelf else {GATEWAY_KEY: raw(mark)}
     if shelf:
         result |= shelf.offer.hello
         result.pop("_meta", None)
@@ -56,10 +58,12 @@ def hello(view: View, shelf: Shelf | None, version: str) -> Fields:
             if declares(view, kind):
                 own = declared.get(kind)
                 declared[kind] = (own if isinstance(own, dict) else {}) | {"listChanged": True}
+        modern = version == MODERN
+        tasks.withhold(declared, legacy=modern or not view.passes_tasks, modern=not modern)
         result["capabilities"] = raw(declared)
     elif view.by_argument and view.settings.uses_mqtt:
         result["instructions"] = raw(_INSTRUCTIONS)
     if version != MODERN:
-        return {"protocolVersion": raw(version)} | result
-    result["_meta"] = revisions.signature(bytes(result.pop("serverInfo")))
+        return {"protocolVersion": raw(version)} | result | ({"_meta": raw(meta)} if meta else {})
+    result["_meta"] = raw(meta | {revisions.SERVER_KEY: result.pop("serverInfo")})
     return {"supportedVersions": raw(revisions.SUPPORTED)} | result

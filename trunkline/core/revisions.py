@@ -11,6 +11,7 @@ MODERN = "2026-07-28"  # Stateless. The dates sort as the revisions do.
 LEGACY = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 LATEST_LEGACY = LEGACY[-1]
 SUPPORTED = (MODERN, *reversed(LEGACY))
+LINKS_SINCE = "2025-06-18"  # From this one on, a client can read every kind of content.
 
 _PREFIX = "io.modelcontextprotocol/"
 VERSION_KEY = _PREFIX + "protocolVersion"
@@ -48,7 +49,7 @@ CACHEABLE = frozenset({*LISTS, "resources/read", "server/discover"})
 _FEATURES = {"form": {}, "url": {}, "tools": {}, "context": {}, "listChanged": True}
 _URL_ELICITATION_REQUIRED = -32042
 _COMPLETE, _ZERO, _PRIVATE = raw("complete"), raw(0), raw("private")
-_CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
+_CONTENT_SINCE = {"audio": "2025-03-26", "resource_link": LINKS_SINCE}
 
 
 @lru_cache(maxsize=256)

@@ -56,7 +56,7 @@ def route(view: View, method: str, name: str, params: Fields) -> Destination:
         params["uri"] = raw(found.name)
     elif method == "completion/complete":
         found = _completion(view, params)
-    elif view.outlook.server:
+    elif view.outlook.server and (view.passes_tasks or not method.startswith("tasks/")):
         found = _reach(view, view.outlook.server, method, "", view.outlook.target)
     else:
         raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: {method[:200]}")
@@ -91,12 +91,22 @@ def _named(view: View, method: str, name: str, holder: Fields) -> Destination:
     else:
         raise _unknown(method, name)
     target = view.outlook.target
-    if server not in view.catalogue.hosted and (arguments := field(holder, "arguments", Fields)):
+    if server not in view.catalogue.hosted:
+        given = _take_target(holder)
         if view.by_argument:
-            target = field(arguments, TARGET, str)
-        if arguments.pop(TARGET, None):
-            holder["arguments"] = raw(arguments)
+            target = given
     return _reach(view, server, method, own, target, name)
+
+
+def _take_target(holder: Fields) -> str | None:
+    try:
+        arguments = jsonrpc.decode_fields(holder["arguments"])
+        encoded = arguments.pop(TARGET)
+        holder["arguments"] = raw(arguments)
+        target = jsonrpc.decode(encoded)
+    except (KeyError, *jsonrpc.BAD_JSON):
+        return None
+    return target if isinstance(target, str) else None
 
 
 def _unlisted(view: View, name: str) -> Route | None:
@@ -185,19 +195,24 @@ def _resource(view: View, method: str, uri: str) -> Destination:
     return _reach(view, server or _holder(view, method, uri), method, uri, target)
 
 
-def _holder(view: View, method: str, uri: str) -> str:
-    """The hosted server that a plain URI belongs to: one that lists it, or could make it."""
-    hosted = [shelf for shelf in view.shelves if shelf.hosted]
-    holders = (
-        [s for s in hosted if uri in s.offer.resources or uri in s.offer.templates]
-        or [s for s in hosted if any(uris.fits(form, uri) for form in s.offer.templates)]
-        or [s for s in hosted if "resources" in (field(s.offer.hello, "capabilities", dict) or ())]
+def holders(view: View, method: str, uri: str) -> list[Shelf]:
+    """The hosted servers that a plain URI may belong to: those that list it, or could make it."""
+    found = (
+        [shelf for shelf in view.resource_servers if shelf.offer.has_uri(uri)]
+        or [shelf for shelf in view.resource_servers if shelf.offer.could_make(uri)]
+        or view.resource_servers
     )
-    if len(holders) == 1:
-        return holders[0].server
+    # One that the caller may not ask is neither a rival nor named. Alone, it explains the denial.
+    return [shelf for shelf in found if _allows(shelf.role, method, uri)] or found[:1]
+
+
+def _holder(view: View, method: str, uri: str) -> str:
+    found = holders(view, method, uri)
+    if len(found) == 1:
+        return found[0].server
     error = _unknown(method, uri)
-    if holders:
-        error.data["try"] = [uris.qualify(shelf.server, uri) for shelf in holders]
+    if found:
+        error.data["try"] = [uris.qualify(shelf.server, uri) for shelf in found]
     raise error
 
 

@@ -71,6 +71,17 @@ class View:
         return [shelf for name in names if (shelf := self.shelf(name))]
 
     @cached_property
+    def resource_servers(self) -> list[Shelf]:
+        """The hosted servers to which a plain URI could belong."""
+        shelves = filter(None, map(self.shelf, sorted(self.catalogue.hosted)))
+        return [shelf for shelf in shelves if "resources" in (shelf.offer.capabilities or ())]
+
+    @property
+    def passes_tasks(self) -> bool:
+        """See tasks.py."""
+        return self.outlook.server in self.catalogue.hosted
+
+    @cached_property
     def device_types(self) -> list[str]:
         """The types of which the caller may use some devices."""
         return sorted(name for name in self.catalogue.devices if self.admits_type(name))

@@ -8,9 +8,12 @@ from collections.abc import Callable
 from http import HTTPStatus
 from math import inf
 
+from trunkline.core.greeting import GATEWAY_KEY
+from trunkline.core.jsonrpc import Fields, field
 from trunkline.core.session.desk import Job
 from trunkline.core.session.session import REQUEST_TIMEOUT
 from trunkline.core.sse import Event
+from trunkline.mesh.home import Home
 from trunkline.services.upstream.http.connection import Connections, Exchange
 from trunkline.services.upstream.http.origin import Origin
 from trunkline.services.upstream.instance import Instance
@@ -54,6 +57,13 @@ class HttpInstance(Instance):
 
     def start(self) -> None:
         self.scope.every(1.0, self.connections.sweep)
+
+    def learn(self, version: str, hello: Fields) -> None:
+        mark = field(field(hello, "_meta", Fields), GATEWAY_KEY, str)
+        if mark and mark == Home(self.slot.pool.settings).key(GATEWAY_KEY).hex():
+            self.end("Its url leads back to this gateway, which would list its own tools for ever.")
+        else:
+            super().learn(version, hello)
 
     def facts(self) -> dict[str, object]:
         return {"connections": len(self.connections.open)}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from functools import lru_cache, partial
 
-import msgspec
-
 from trunkline.core import jsonrpc, mirror, revisions
+from trunkline.core.catalogue import Offer
+from trunkline.core.entries import Listing
 from trunkline.core.jsonrpc import Fields, field
 from trunkline.core.revisions import MODERN
 from trunkline.core.session.desk import Job
@@ -66,6 +66,8 @@ class StreamableInstance(HttpInstance):
         headers = {"mcp-protocol-version": MODERN, "mcp-method": call.method}
         if call.method in revisions.MAY_NEED_INPUT:
             headers["mcp-name"] = call.name
+        elif call.method.startswith("tasks/"):
+            headers["mcp-name"] = field(jsonrpc.decode_fields(call.params), "taskId", str) or ""
         listing = self.slot.listing or self.slot.pool.listing
         if call.method == "tools/call" and listing:
             for name, path in _mirrors(listing.tools).get(call.name, ()):
@@ -82,7 +84,7 @@ class StreamableInstance(HttpInstance):
                 self._session += b"mcp-session-id: %b\r\n" % self._session_id
         super().learn(version, hello)
         if version != MODERN:
-            self._listen(b"")
+            self._listen(b"", FIRST_PAUSE)
 
     def recall(self, wire_id: bytes) -> None:
         if self.version == MODERN:
@@ -116,7 +118,9 @@ class StreamableInstance(HttpInstance):
         elif not self.ready and status in (400, 404, 405):
             if self.running[wire_id].call.method == "initialize":
                 self._refusal = self.explain(exchange)
-        elif status not in (401, 403) and _error_in(exchange.body, wire_id):
+        elif status not in (401, 403) and (code := _error_in(exchange.body, wire_id)):
+            if code == jsonrpc.HEADER_MISMATCH:  # Its tools may want other headers by now.
+                self.slot.survey_soon()
             self.take(exchange.body, wire_id)
         if wire_id in self.running:
             self.give_cause(exchange)
@@ -133,7 +137,7 @@ class StreamableInstance(HttpInstance):
     def _is_forgotten(self, exchange: Exchange) -> bool:
         if not self.ready:
             return False
-        if exchange.status == 404 and self._session_id:
+        if exchange.status == 404 and (self._session_id or self.paused):
             return _error_in(exchange.body, exchange.wire_id) != jsonrpc.METHOD_NOT_FOUND
         return exchange.status == 400 and bool(_NO_SESSION.search(exchange.body[:300]))
 
@@ -163,43 +167,48 @@ class StreamableInstance(HttpInstance):
         if not (self._session and events and events.last_id) or self.running[wire_id].answered:
             return False
 
-        def ask(last_id: bytes) -> None:
+        last_id, retry = events.last_id, events.retry
+
+        def ask() -> None:
             if wire_id in self.running:
                 headers = self._session + b"last-event-id: %b\r\n" % last_id
-                self.exchanges[wire_id] = self.get(headers, partial(on_end, last_id), wire_id)
+                self.exchanges[wire_id] = self.get(headers, on_end, wire_id)
 
-        def on_end(last_id: bytes, rest: Exchange) -> None:
+        def on_end(rest: Exchange) -> None:
             if self.exchanges.pop(wire_id, None) and wire_id in self.running:
                 if rest.events:
                     rest.events.last_id = rest.events.last_id or last_id
+                    rest.events.retry = retry if rest.events.retry is None else rest.events.retry
                 if not self._resume(rest):
                     self.lose(wire_id, f"{self.label} failed. {self.explain(rest)}")
 
-        self.scope.later(_pause(events.retry or 0.0), partial(ask, events.last_id))
+        self.scope.later(max(retry or 0.0, FIRST_PAUSE), ask)
         return True
 
-    def _listen(self, last_id: bytes) -> None:
-        """The stream for what a legacy server says outside any request."""
+    def _listen(self, last_id: bytes, retry: float) -> None:
+        """The stream for what a legacy server says outside any request.
+
+        Its last event's id, and the pause that it has asked for, hold until it gives others.
+        """
         if not self.closed:
             resume = b"last-event-id: %b\r\n" % last_id if last_id else b""
-            self.get(self._session + resume, self._on_stream_end)
+            self.get(self._session + resume, partial(self._on_stream_end, last_id, retry))
 
-    def _on_stream_end(self, exchange: Exchange) -> None:
-        events = exchange.events
-        if events:
-            self._listened, self._pause = True, _pause(events.retry or 0.0)
+    def _on_stream_end(self, last_id: bytes, retry: float, exchange: Exchange) -> None:
+        if events := exchange.events:
+            self._listened, self._pause = True, FIRST_PAUSE
+            last_id = events.last_id or last_id
+            retry = retry if events.retry is None else events.retry
         elif self._listened and self._is_forgotten(exchange):
             self._start_again()
             return
         elif 200 <= exchange.status < 500 and exchange.status not in (409, 429):
-            return  # It has no such stream. Some say so with a 404.
+            if not last_id:
+                return  # It has no such stream. Some say so with a 404.
+            last_id = b""  # It may no longer have that event.
         else:
-            self._pause = _pause(2 * self._pause)
-        self.scope.later(self._pause, partial(self._listen, events.last_id if events else b""))
-
-
-def _pause(seconds: float) -> float:
-    return min(max(seconds, FIRST_PAUSE), LONGEST_PAUSE)
+            self._pause = min(2 * self._pause, LONGEST_PAUSE)
+        self.scope.later(max(retry, self._pause), partial(self._listen, last_id, retry))
 
 
 def _error_in(body: bytes, wire_id: bytes) -> int | None:
@@ -215,5 +224,4 @@ def _error_in(body: bytes, wire_id: bytes) -> int | None:
 
 @lru_cache(maxsize=8)
 def _mirrors(tools: bytes) -> dict[str, mirror.Mirrors]:
-    listed = msgspec.json.decode(tools, type=list[Fields])
-    return {field(tool, "name", str) or "": mirror.mirrors(tool) for tool in listed}
+    return Offer(Listing(tools=tools)).mirrors

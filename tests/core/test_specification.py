@@ -1,0 +1,51 @@
+"""Rules of the specification that need no process to check."""
+
+import json
+
+import pytest
+
+from trunkline.core import intake, jsonrpc, routing, wire
+from trunkline.core.catalogue import Catalogue, listing_key, server_key
+from trunkline.core.entries import Listing, Server
+from trunkline.core.grant import Grant
+from trunkline.core.settings import Settings
+from trunkline.core.view import Outlook, View
+
+MARKED = {"type": "string", "x-mcp-header": "A"}
+
+
+def admitted(schema):
+    tool = jsonrpc.raw({"name": "t", "inputSchema": schema})
+    return bool(json.loads(intake.admit([tool], "tool", "name", [], intake.check_tool)))
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid"),
+    [
+        ({"properties": {"a": {"properties": {"b": MARKED}}}}, True),
+        ({"properties": {"a": MARKED | {"type": ["string", "null"]}}}, True),
+        ({"properties": {"x-mcp-header": {"default": MARKED}}}, True),
+        ({"properties": {"a": MARKED | {"type": ["number", "null"]}}}, False),
+        ({"properties": {"a": {"type": "array", "items": MARKED}}}, False),
+        ({"anyOf": [{"properties": {"a": MARKED}}]}, False),
+        ({"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": MARKED}}, False),
+    ],
+)
+def test_where_a_header_annotation_may_stand(schema, valid):
+    assert admitted(schema) is valid
+
+
+def test_a_resource_that_the_caller_may_not_read_does_not_hide_one_that_it_may():
+    settings = Settings()
+    listing = Listing(b'{"capabilities":{"resources":{}}}', resources=b'[{"uri":"a://b"}]')
+    entries = {listing_key("d"): listing}
+    for name, allowed in ("open", "all"), ("shut", []):
+        role = {"name": "r", "allowed_methods": "all", "allowed_resources": allowed}
+        rbac = jsonrpc.encode({"roles": [role]})
+        entries[server_key(name)] = Server(name, "stdio", 1.0, "d", rbac=rbac)
+    catalogue = Catalogue(settings)
+    catalogue.apply(wire.Update("node/upstream", True, entries))
+    grant = Grant(roles=(("open", "r"), ("shut", "r")))
+    view = View(catalogue, settings, Outlook(grant, None, None, None))
+    assert len(view.shelves) == 2
+    assert routing.route(view, "resources/read", "a://b", {}).shelf.server == "open"
