@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from trunkline.core import jsonrpc, revisions, wire
 from trunkline.core.jsonrpc import Fields, RpcError
+from trunkline.core.outcomes import OUTCOME_KEY, advise, failed_call
 from trunkline.core.principal import Principal
 from trunkline.core.revisions import MODERN
 from trunkline.core.session.session import CLIENT_INFO
@@ -156,16 +157,10 @@ class Exchange:
 
     def fail(self, outcome: wire.Outcome, reason: str, request_id: str) -> None:
         """Tell the model what happened, and what it may do about it."""
-        facts = {"trunkline/outcome": outcome, "trunkline/request_id": request_id}
-        text = f"{reason} {_ADVICE[outcome]}"
+        facts = {OUTCOME_KEY: outcome, "trunkline/request_id": request_id}
+        text = advise(outcome, reason)
         if self.method == "tools/call":
-            result = {"content": [{"type": "text", "text": text}], "isError": True, "_meta": facts}
+            result = failed_call(text, facts)
             self.reply({key: jsonrpc.raw(value) for key, value in result.items()})
         else:
             self.refuse(RpcError(jsonrpc.NOT_COMPLETED, text, facts))
-
-
-_ADVICE = {
-    "not_sent": "The call did not run.",
-    "unknown": "The call may have run, or may still run: check before repeating it.",
-}

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from trunkline.cli.client.options import read_token
-from trunkline.cli.client.results import lines, text_of
+from trunkline.cli.client.results import text_of
 from trunkline.cli.client.values import read_arguments
+from trunkline.cli.output import printable_lines
 from trunkline.core import jsonrpc
 
 
@@ -70,7 +71,10 @@ def test_keys_beyond_the_schema():
 
 def test_a_result_cannot_steer_the_terminal():
     blocks = [{"type": "text", "text": "a\tb\r\n\x1b[2Jc\rd"}, {"type": "image", "data": "AAAA"}]
-    assert lines(text_of({"content": blocks})) == "a\tb\n\\x1b[2Jc\\rd\n[image; --json has it]"
+    assert (
+        printable_lines(text_of({"content": blocks}))
+        == "a\tb\n\\x1b[2Jc\\rd\n[image; --json has it]"
+    )
     assert text_of({"content": [], "structuredContent": {"a": 1}}) == '{"a":1}'
 
 

@@ -11,11 +11,11 @@ import pytest
 from click.testing import CliRunner
 
 from tests.harness import TRUNKLINE, Tree
-from trunkline.cli.common import print_table
 from trunkline.cli.logs import _Tail
 from trunkline.cli.main import cli
 from trunkline.cli.manage.addresses import firmware_urls, lan_addresses
-from trunkline.cli.manage.lines import event_of, render
+from trunkline.cli.manage.log_lines import event_of, render
+from trunkline.cli.output import print_table
 from trunkline.config import load
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError

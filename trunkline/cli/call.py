@@ -8,10 +8,11 @@ import click
 
 from trunkline.cli.client import values
 from trunkline.cli.client.gateway import Failed, Gateway, Received
-from trunkline.cli.client.options import Choice, with_choice
-from trunkline.cli.client.requests import Json, Rejected, all_tools, ask, find_tool
-from trunkline.cli.client.results import failed_result, lines, text_of
-from trunkline.cli.common import Failure, json_option, print_json, printable, progress
+from trunkline.cli.client.options import Access, with_access
+from trunkline.cli.client.requests import ErrorResponse, Json, all_tools, ask, find_tool
+from trunkline.cli.client.results import text_of
+from trunkline.cli.common import Failure, json_option
+from trunkline.cli.output import print_json, printable, printable_lines, progress
 from trunkline.core import jsonrpc
 from trunkline.core.names import TARGET
 
@@ -21,10 +22,10 @@ MAX_ROUNDS = 16  # Of questions, in one call.
 @click.command("call")
 @click.argument("name", metavar="TOOL")
 @click.argument("words", metavar="[KEY=VALUE]...", nargs=-1)
-@with_choice
+@with_access
 @click.option("-y", "--yes", is_flag=True, help="Confirm the call, where confirm_tools asks.")
 @json_option
-def command(choice: Choice, name: str, words: tuple[str, ...], yes: bool, as_json: bool) -> None:
+def command(access: Access, name: str, words: tuple[str, ...], yes: bool, as_json: bool) -> None:
     """Call a tool once, as a client would. The exit status is 1 if its result is an error.
 
     A value gets its type from the tool's schema, so text=123 stays text. KEY:=JSON is sent as it
@@ -37,31 +38,31 @@ def command(choice: Choice, name: str, words: tuple[str, ...], yes: bool, as_jso
       trunkline call notes__add text="Buy bulbs" --url https://example.com/mcp --token-file my.jwt
     """
     try:
-        "".join((name, *words, choice.target or "")).encode()
+        "".join((name, *words, access.target or "")).encode()
     except UnicodeError:
         raise Failure("the arguments are not UTF-8", 2) from None
     named = {word.partition("=")[2] for word in words if word.startswith(f"{TARGET}=")}
-    if len(targets := named | ({choice.target} if choice.target is not None else set())) > 1:
+    if len(targets := named | ({access.target} if access.target is not None else set())) > 1:
         raise Failure(f"a call has one target, not {' and '.join(sorted(targets))}", 2)
-    choice.target = next(iter(targets), None)
-    gateway = choice.gateway()
+    access.target = next(iter(targets), None)
+    gateway = access.gateway()
     with progress("Waiting for the gateway"):
         tool = _look_up(gateway, name)
-    arguments = _arguments(choice, tool, [w for w in words if not w.startswith(f"{TARGET}=")])
+    arguments = _arguments(access, tool, [w for w in words if not w.startswith(f"{TARGET}=")])
     try:
         result = _call(gateway, tool, {"name": name, "arguments": arguments}, yes)
-    except Rejected as error:
+    except ErrorResponse as error:
         if as_json:
             print_json({"error": error.error})
         raise
     except Failed as error:
-        result = failed_result(error)
+        result = error.as_result()
     except KeyboardInterrupt:
         raise Failure("interrupted; the call is cancelled, but it may have run") from None
     if as_json:
         print_json(result)
     elif text := text_of(result):
-        click.echo(lines(text), err=bool(result.get("isError")))
+        click.echo(printable_lines(text), err=bool(result.get("isError")))
     if result.get("isError"):
         sys.exit(1)
 
@@ -77,7 +78,7 @@ def _look_up(gateway: Gateway, name: str) -> Json:
     raise Failure(f"unknown tool {name}; {hint}")
 
 
-def _arguments(choice: Choice, tool: Json, words: list[str]) -> Json:
+def _arguments(access: Access, tool: Json, words: list[str]) -> Json:
     schema = tool.get("inputSchema")
     try:
         arguments = values.read_arguments(words, schema)
@@ -86,9 +87,9 @@ def _arguments(choice: Choice, tool: Json, words: list[str]) -> Json:
     if TARGET in arguments:
         raise Failure("name the device with --target", 2)
     if TARGET not in values.properties(schema):
-        choice.check_target()
-    elif choice.target:
-        arguments[TARGET] = choice.target
+        access.check_target()
+    elif access.target:
+        arguments[TARGET] = access.target
     elif TARGET in values.required(schema):
         raise Failure("name the device with --target ID; `trunkline devices` lists the ids")
     return arguments

@@ -5,8 +5,9 @@ from pathlib import Path
 import click
 
 from trunkline import config
-from trunkline.cli.common import Failure, config_option, printable
+from trunkline.cli.common import Failure, config_option
 from trunkline.cli.manage.checks import check_files, module_faults, upstream_faults
+from trunkline.cli.output import printable
 
 
 @click.command("check")

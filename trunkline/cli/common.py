@@ -1,10 +1,6 @@
-"""What the commands share: options, output and failures."""
+"""What the commands share: their options, and how they fail."""
 
-import json
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -12,8 +8,11 @@ from typing import Any
 import click
 
 from trunkline import config
+from trunkline.cli.output import printable
 from trunkline.config.running import current
+from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import FileError, SettingError
+from trunkline.mesh.home import Home
 
 Command = Callable[..., Any]
 
@@ -68,17 +67,28 @@ def with_settings(function: Command) -> Command:
         try:
             return function(*arguments, settings=settings, **options)
         except SettingError as error:
-            raise place(error, path) from None
+            raise with_line(error, path) from None
 
     return command
 
 
-def place(error: SettingError, path: Path | None) -> SettingError:
+def with_line(error: SettingError, path: Path | None) -> SettingError:
     """The error with the file and line of its key."""
     from trunkline.config.source import line_of
 
     line = line_of(path, error.key) if path and not isinstance(error, FileError) else None
     return FileError(path, line, str(error)) if path and line else error
+
+
+def require_running(settings: Settings) -> None:
+    home = Home(settings)
+    if not any(home.record(name).pid for name in ("run", *settings.processes)):
+        raise Failure(NOT_RUNNING)
+
+
+def require_process(settings: Settings, name: str) -> None:
+    if name not in settings.processes:
+        raise Failure(f"there is no process {name}; there are {', '.join(settings.processes)}", 2)
 
 
 def complete_process(ctx: click.Context, _: object, incomplete: str) -> list[str]:
@@ -87,44 +97,3 @@ def complete_process(ctx: click.Context, _: object, incomplete: str) -> list[str
     except SettingError:
         return []
     return [name for name in names if name.startswith(incomplete)]
-
-
-def printable(value: object) -> str:
-    """Text that cannot steer a terminal: devices and servers choose much of what we show."""
-    text = "" if value is None else str(value)
-    return text if text.isprintable() else "".join(map(_escape, text))
-
-
-def _escape(character: str) -> str:
-    return character if character.isprintable() else ascii(character)[1:-1]
-
-
-@contextmanager
-def progress(text: str) -> Iterator[None]:
-    """Say on a terminal what we are waiting for, if that takes more than a second."""
-    timer = threading.Timer(1, click.secho, [f"{text}..."], {"err": True, "dim": True})
-    if sys.stderr.isatty():
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-def print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None, default=str))
-
-
-def print_table(
-    headings: Sequence[str], rows: Iterable[Sequence[object]], colors: dict[str, str] | None = None
-) -> None:
-    """Aligned columns. A cell whose text is a key of `colors` gets that color on a terminal."""
-    table = [[heading.upper() for heading in headings], *([*map(printable, row)] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-
-    def cell(text: str, width: int) -> str:
-        color = (colors or {}).get(text)
-        return (click.style(text, fg=color) if color else text) + " " * (width - len(text))
-
-    lines = ["  ".join(map(cell, row, widths)).rstrip() for row in table]
-    click.echo("\n".join([click.style(lines[0], bold=True), *lines[1:]]))

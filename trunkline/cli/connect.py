@@ -10,8 +10,7 @@ from typing import Any
 
 import click
 
-from trunkline.cli.client.options import Choice, with_choice
-from trunkline.cli.stdio import check_binding
+from trunkline.cli.client.options import Access, with_access
 from trunkline.config.running import current
 from trunkline.core.names import TARGET
 
@@ -33,9 +32,9 @@ _PLACES = {
 
 @click.command("connect")
 @click.argument("client", type=click.Choice(list(_PLACES), case_sensitive=False))
-@partial(with_choice, files_exist=False)
+@partial(with_access, files_exist=False)
 @click.option("--stdio", is_flag=True, help="Go through `trunkline stdio`, even if HTTP would do.")
-def command(client: str, choice: Choice, stdio: bool) -> None:
+def command(client: str, access: Access, stdio: bool) -> None:
     """Print the snippet that connects a client. Where it goes is said on standard error.
 
     No snippet holds a token. Where one is needed, the client goes through `trunkline stdio`,
@@ -48,45 +47,45 @@ def command(client: str, choice: Choice, stdio: bool) -> None:
       trunkline connect cursor --url https://example.com/mcp --token-file ~/alice.jwt
     """
     notes = [_PLACES[client]]
-    if not choice.url:
-        notes += _fit_to_node(choice)
-    if choice.token_file is None or choice.token_file.exists():
-        check_binding(choice)
+    if not access.url:
+        notes += _fit_to_node(access)
+    if access.token_file is None or access.token_file.exists():
+        access.check_binding()
     if client == "curl":
-        snippet = _curl(choice)
-    elif stdio or client == "claude-desktop" or choice.token_file or choice.cafile:
-        snippet = _FORMS[client]({"command": _program()[0], "args": _arguments(choice)})
+        snippet = _curl(access)
+    elif stdio or client == "claude-desktop" or access.token_file or access.cafile:
+        snippet = _FORMS[client]({"command": _program()[0], "args": _arguments(access)})
     else:
-        headers = {"headers": choice.headers()} if choice.headers() else {}
-        snippet = _FORMS[client]({"url": _url(choice)} | headers)
+        headers = {"headers": access.headers()} if access.headers() else {}
+        snippet = _FORMS[client]({"url": _url(access)} | headers)
     click.secho("\n".join(notes) + "\n", err=True, dim=True)
     click.echo(snippet)
 
 
-def _fit_to_node(choice: Choice) -> list[str]:
+def _fit_to_node(access: Access) -> list[str]:
     """Fill in what the local node needs of a client. Returns what the user has left to do."""
-    settings = choice.settings = current(choice.path)
+    settings = access.settings = current(access.path)
     notes = []
-    if settings.auth_enabled and not choice.token_file:
-        choice.token_file = settings.config_dir / TOKEN_FILE
-    if choice.token_file and not choice.token_file.exists():
-        file = shlex.quote(str(choice.token_file.absolute()))
+    if settings.auth_enabled and not access.token_file:
+        access.token_file = settings.config_dir / TOKEN_FILE
+    if access.token_file and not access.token_file.exists():
+        file = shlex.quote(str(access.token_file.absolute()))
         claim = ""
         if settings.get_target_clientid_from == "jwt_claims":
-            claim = " --claim " + shlex.quote(f"{TARGET}={choice.target or 'DEVICE_ID'}")
+            claim = " --claim " + shlex.quote(f"{TARGET}={access.target or 'DEVICE_ID'}")
         make = f"First make a token: (umask 077; trunkline token --ttl 30d{claim} > {file})"
         notes.append(
             f"First save a token of your issuer's as {file}" if settings.jwks_url else make
         )
-    if settings.get_target_clientid_from == "http_headers" and not choice.target:
+    if settings.get_target_clientid_from == "http_headers" and not access.target:
         notes.append("This gateway takes the device from a header: to call one, add --target ID.")
     if settings.listener.scheme == "https" and not settings.public_url:
-        choice.cafile = choice.cafile or settings.certfile
+        access.cafile = access.cafile or settings.certfile
     return notes
 
 
-def _url(choice: Choice) -> str:
-    return choice.endpoint(choice.settings.endpoint_url if choice.settings else choice.url or "")
+def _url(access: Access) -> str:
+    return access.endpoint(access.settings.endpoint_url if access.settings else access.url or "")
 
 
 def _program() -> list[str]:
@@ -95,16 +94,16 @@ def _program() -> list[str]:
     return [str(script)] if script.exists() else [sys.executable, "-P", "-m", NAME]
 
 
-def _arguments(choice: Choice) -> list[str]:
-    file = choice.settings and choice.settings.config_file
-    url = choice.settings.local_url if choice.settings else choice.url
+def _arguments(access: Access) -> list[str]:
+    file = access.settings and access.settings.config_file
+    url = access.settings.local_url if access.settings else access.url
     options = [
         ("-c", file) if file else ("--url", url),
-        ("--token-file", choice.token_file and choice.token_file.absolute()),
-        ("--cafile", choice.cafile and not file and choice.cafile.absolute()),
-        ("--server", choice.server),
-        ("--target", choice.target),
-        *(("--type", name) for name in choice.types),
+        ("--token-file", access.token_file and access.token_file.absolute()),
+        ("--cafile", access.cafile and not file and access.cafile.absolute()),
+        ("--server", access.server),
+        ("--target", access.target),
+        *(("--type", name) for name in access.types),
     ]
     return [*_program()[1:], "stdio", *(str(word) for pair in options if pair[1] for word in pair)]
 
@@ -127,15 +126,15 @@ def _claude_code(entry: dict[str, Any]) -> str:
     return shlex.join(["claude", "mcp", "add", "--transport", *words])
 
 
-def _curl(choice: Choice) -> str:
-    headers = {"Content-Type": "application/json", "Accept": "application/json"} | choice.headers()
-    parts = [f"curl -sS {shlex.quote(_url(choice))}"]
-    if choice.cafile:
-        parts.append(f"--cacert {shlex.quote(str(choice.cafile.absolute()))}")
+def _curl(access: Access) -> str:
+    headers = {"Content-Type": "application/json", "Accept": "application/json"} | access.headers()
+    parts = [f"curl -sS {shlex.quote(_url(access))}"]
+    if access.cafile:
+        parts.append(f"--cacert {shlex.quote(str(access.cafile.absolute()))}")
     parts += [f"-H {shlex.quote(f'{name}: {value}')}" for name, value in headers.items()]
     parts.append("""-d '{"jsonrpc": "2.0", "id": 1, "method": "tools/list"}'""")
-    if choice.token_file:  # By way of a pipe, so that it is in no process's arguments.
-        file = shlex.quote(str(choice.token_file.absolute()))
+    if access.token_file:  # By way of a pipe, so that it is in no process's arguments.
+        file = shlex.quote(str(access.token_file.absolute()))
         parts[0] = f"sed 's/^/Authorization: Bearer /' {file} | {parts[0]} -H @-"
     return " \\\n  ".join(parts)
 

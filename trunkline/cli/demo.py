@@ -13,11 +13,12 @@ import click
 
 from trunkline import config
 from trunkline.cli.client.gateway import Gateway
-from trunkline.cli.client.options import Choice
+from trunkline.cli.client.options import Access
 from trunkline.cli.client.requests import all_tools, ask, find_tool
-from trunkline.cli.client.results import lines, text_of
+from trunkline.cli.client.results import text_of
 from trunkline.cli.common import Failure, config_option
-from trunkline.cli.init import free_port
+from trunkline.cli.manage.addresses import free_port
+from trunkline.cli.output import printable_lines
 from trunkline.cli.run import serve
 from trunkline.core.names import TARGET, safe_name
 from trunkline.core.settings import Settings
@@ -101,7 +102,7 @@ def _show(settings: Settings) -> None:
             ("thermostat-1", thermostat(), "hall"),
         )
     ]
-    gateway = Gateway(lambda: Choice(target=_LAMP).local(settings))
+    gateway = Gateway(lambda: Access(target=_LAMP).local(settings))
     name = safe_name(first.name, _TOOL, settings.tool_name_length)
     _wait_until_listed(gateway, f"{first.name}:{_TOOL}")
     arguments = {"percent": _PERCENT, TARGET: _LAMP}
@@ -114,7 +115,7 @@ def _show(settings: Settings) -> None:
 Two lamps and a thermostat are simulated. This call went through the gate and broker to one:
 
   {click.style(call, bold=True)}
-  {lines(text_of(result)) or "It awaits a person's confirmation, as confirm_tools asks."}
+  {printable_lines(text_of(result)) or "It awaits a person's confirmation, as confirm_tools asks."}
 
 Give your MCP client this URL: {click.style(settings.endpoint_url, bold=True)}
 

@@ -2,15 +2,8 @@
 
 import click
 
-from trunkline.cli.common import (
-    NOT_RUNNING,
-    Failure,
-    json_option,
-    print_json,
-    print_table,
-    progress,
-    with_settings,
-)
+from trunkline.cli.common import json_option, require_running, with_settings
+from trunkline.cli.output import print_json, print_table, progress
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
 from trunkline.mesh.query import query
@@ -35,9 +28,8 @@ def command(settings: Settings, words: tuple[str, ...], everything: bool, as_jso
       trunkline devices lamp --all
       trunkline devices --json | jq -r '.[].id'
     """
+    require_running(settings)
     home, found = Home(settings), []
-    if not any(home.record(name).pid for name in settings.processes):
-        raise Failure(NOT_RUNNING)
     if settings.uses_mqtt:
         with progress("Asking the connector"):
             found = query(home, "connector", "devices", TIMEOUT, search=" ".join(words))["devices"]

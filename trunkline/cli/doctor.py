@@ -7,8 +7,9 @@ from pathlib import Path
 
 import click
 
-from trunkline.cli.common import config_option, json_option, print_json, printable, progress
+from trunkline.cli.common import config_option, json_option
 from trunkline.cli.diagnose import Finding, broker, listeners, node
+from trunkline.cli.output import print_json, printable, progress
 from trunkline.config.running import current
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError

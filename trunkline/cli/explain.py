@@ -10,7 +10,8 @@ import msgspec
 
 from trunkline import config
 from trunkline.cli.claim_options import claim_option, read_pairs
-from trunkline.cli.common import Failure, config_option, json_option, place, print_json, printable
+from trunkline.cli.common import Failure, config_option, json_option, with_line
+from trunkline.cli.output import print_json, printable
 from trunkline.config.running import current
 from trunkline.core.claims import Purpose, Rejected, Verified, judge
 from trunkline.core.rules.explain import Action, Kind, explain
@@ -106,7 +107,7 @@ def command(
         try:
             report = _ask(settings, kind, fields, action, offline)
         except SettingError as error:
-            raise place(error, path) from None
+            raise with_line(error, path) from None
     print_json(report) if as_json else _print(report)
     sys.exit(1 if report["allowed"] is False else 0)
 

@@ -1,16 +1,13 @@
 """`trunkline init [--lan]`"""
 
 import secrets
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from trunkline.cli.common import Failure, config_option
-from trunkline.cli.manage.addresses import lan_addresses
+from trunkline.cli.manage.addresses import free_port, lan_addresses
 from trunkline.config import DEFAULT_FILE
-from trunkline.core.settings.kinds import SettingError
-from trunkline.net.bind import bind
 from trunkline.services.gate.passwords import add_user
 
 PASSWORD_FILE, FIRST_USER = "mqtt_users", "device"
@@ -83,14 +80,3 @@ Put this in the firmware. The password is shown only now.
 To give each device a password of its own: trunkline passwd DEVICE_ID""")
     option = f" -c {path}" if path else ""
     click.echo(f"\nNext: `trunkline run{option}`, then `trunkline connect CLIENT{option}`.")
-
-
-def free_port(usual: int, users: str) -> int:
-    """The usual port or, if something (a system Mosquitto, say) holds it, one soon after."""
-    for port in range(usual, usual + 20):
-        with suppress(SettingError):
-            bind("port", "127.0.0.1", port).close()
-            if port != usual:
-                click.echo(f"Port {usual} is in use, so {users} connect to port {port}.")
-            return port
-    return usual

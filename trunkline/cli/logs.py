@@ -10,8 +10,15 @@ from typing import Any, BinaryIO
 
 import click
 
-from trunkline.cli.common import NOT_RUNNING, Failure, complete_process, json_option, with_settings
-from trunkline.cli.manage.lines import event_of, render
+from trunkline.cli.common import (
+    Failure,
+    complete_process,
+    json_option,
+    require_process,
+    require_running,
+    with_settings,
+)
+from trunkline.cli.manage.log_lines import event_of, render
 from trunkline.cli.manage.units import unit_of
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
@@ -48,15 +55,14 @@ def command(
     if name == "audit":
         names = [f"audit-{each}" for each in settings.processes]
     elif name and name not in settings.processes and not (home.logs / f"{name}.log").exists():
-        raise Failure(f"there is no process {name}; there are {', '.join(settings.processes)}", 2)
+        require_process(settings, name)
     elif any(manager_of(home, each) == "systemd" for each in names):
         units = [f"--unit={unit_of(each)}" for each in names]
         options = ["--output=cat", f"--lines={lines}", *["--follow"] * follow]
         os.execvp("journalctl", ["journalctl", "--no-pager", *options, *units])
     tails = [_Tail(home.logs / f"{each}.log", lines * BYTES_A_LINE) for each in names]
     if not any(tail.path.exists() for tail in tails):
-        if not any(home.record(each).pid for each in settings.processes):
-            raise Failure(NOT_RUNNING)
+        require_running(settings)
         raise Failure(
             f"{home.logs} has no such log yet. A process under no manager logs to its own stderr."
         )

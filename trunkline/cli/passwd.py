@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from trunkline import config
-from trunkline.cli.common import Failure, config_option, printable
+from trunkline.cli.common import Failure, config_option
+from trunkline.cli.output import printable
 from trunkline.mesh.home import Home
 from trunkline.services.gate import passwords
 

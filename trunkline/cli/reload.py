@@ -2,8 +2,9 @@
 
 import click
 
-from trunkline.cli.common import NOT_RUNNING, Failure, printable, progress, with_settings
+from trunkline.cli.common import NOT_RUNNING, Failure, with_settings
 from trunkline.cli.manage import changes
+from trunkline.cli.output import printable, progress
 from trunkline.config import running
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home

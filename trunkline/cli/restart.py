@@ -2,7 +2,13 @@
 
 import click
 
-from trunkline.cli.common import NOT_RUNNING, Failure, complete_process, progress, with_settings
+from trunkline.cli.common import (
+    complete_process,
+    require_process,
+    require_running,
+    with_settings,
+)
+from trunkline.cli.output import progress
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
 from trunkline.services import control
@@ -19,11 +25,8 @@ def command(name: str, settings: Settings) -> None:
       trunkline restart upstream-weather
       trunkline restart http-0
     """
-    if name not in settings.processes:
-        raise Failure(f"there is no process {name}; there are {', '.join(settings.processes)}", 2)
-    home = Home(settings)
-    if not any(home.record(each).pid for each in ("run", *settings.processes)):
-        raise Failure(NOT_RUNNING)
+    require_process(settings, name)
+    require_running(settings)
     with progress(f"Waiting for {name} to finish its calls and start again"):
         control.restart(settings, [name])
-    click.echo(f"restarted {name} (pid {home.record(name).pid})")
+    click.echo(f"restarted {name} (pid {Home(settings).record(name).pid})")

@@ -11,14 +11,12 @@ from pathlib import Path
 import click
 
 from trunkline import config
-from trunkline.cli.common import config_option, place
+from trunkline.cli.common import config_option, with_line
 from trunkline.cli.manage import changes
-from trunkline.cli.manage.addresses import firmware_urls
+from trunkline.cli.manage.addresses import console_link, firmware_urls
 from trunkline.cli.manage.checks import check_files, check_mqtt_ports, upstream_faults
-from trunkline.cli.manage.lines import Echo
+from trunkline.cli.manage.echo import Echo
 from trunkline.cli.manage.supervisord import Supervisord
-from trunkline.cli.service import RUN_VARIABLE
-from trunkline.cli.status import console_link
 from trunkline.config import running
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
@@ -33,13 +31,7 @@ LEFTOVER_GRACE = 2.0  # Seconds that the processes of a killed `run` get to stop
 
 @click.command("run")
 @config_option
-@click.option(
-    "--console-link",
-    "show_link",
-    is_flag=True,
-    help="Print the console's link, which holds a token, even if the output is not a terminal.",
-)
-def command(path: Path | None, show_link: bool) -> None:
+def command(path: Path | None) -> None:
     """Run the whole tree under supervisord, in the foreground.
 
     Ctrl-C or SIGTERM lets the calls in flight end, then stops everything; a second Ctrl-C does not
@@ -50,12 +42,10 @@ def command(path: Path | None, show_link: bool) -> None:
       trunkline run
       trunkline run -c /etc/trunkline/trunkline.conf
     """
-    serve(config.load(path), show_link=show_link)
+    serve(config.load(path))
 
 
-def serve(
-    settings: Settings, on_ready: Callable[[], None] | None = None, *, show_link: bool = False
-) -> None:
+def serve(settings: Settings, on_ready: Callable[[], None] | None = None) -> None:
     """Run a node until a signal stops it. `on_ready` is called in a thread, once it serves."""
     check_files(settings)
     home = Home(settings)
@@ -66,8 +56,8 @@ def serve(
         if settings.embeds_broker:
             mosquitto()  # Here, a download shows its progress.
     except SettingError as error:
-        raise place(error, settings.config_file) from None
-    _Node(settings, listener).serve(on_ready, show_link)
+        raise with_line(error, settings.config_file) from None
+    _Node(settings, listener).serve(on_ready)
 
 
 def _take_over(home: Home) -> None:
@@ -101,20 +91,20 @@ class _Node:
             settings, listener, self._echo.output, self._echo.event, self._hang_up
         )
 
-    def serve(self, on_ready: Callable[[], None] | None, show_link: bool) -> None:
+    def serve(self, on_ready: Callable[[], None] | None) -> None:
         keeper = running.keeper(Home(self._settings), "run")
         running.keep(keeper, {"settings": lambda: self._settings, "reload": self._reload})
-        os.environ[RUN_VARIABLE] = str(keeper)
+        os.environ[running.RUN_VARIABLE] = str(keeper)
         for fault in *self._settings.refused_servers.values(), *upstream_faults(self._settings):
             self._echo.event("error", "an upstream cannot start", cause=fault)
-        _start(lambda: self._announce(on_ready, show_link))
+        _start(lambda: self._announce(on_ready))
         try:
             self._supervisord.serve()
         finally:
             keeper.unlink(missing_ok=True)
             self._echo.flush()
 
-    def _announce(self, on_ready: Callable[[], None] | None, show_link: bool) -> None:
+    def _announce(self, on_ready: Callable[[], None] | None) -> None:
         settings = self._settings
         core = [name for name in settings.processes if not name.startswith("upstream-")]
         while True:
@@ -126,9 +116,8 @@ class _Node:
         facts = {"url": settings.endpoint_url}
         if settings.mqtt_listeners:
             facts["mqtt"] = ", ".join(firmware_urls(settings))
-        if show_link or self._echo.readable:
-            facts["console"] = console_link(settings)
         if self._echo.readable:
+            facts["console"] = console_link(settings)  # It holds a token, so it goes in no log.
             labels = {"url": "MCP clients", "mqtt": "Devices", "console": "Console"}
             lines = "".join(f"  {labels[key]:<13}{value}\n" for key, value in facts.items())
             self._echo.text(f"\n{click.style('Trunkline is ready.', bold=True)}\n{lines}")

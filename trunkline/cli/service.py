@@ -7,13 +7,11 @@ from pathlib import Path
 import click
 
 from trunkline import config
-from trunkline.cli.common import Failure, complete_process, config_option, place
+from trunkline.cli.common import complete_process, config_option, require_process, with_line
 from trunkline.config import running
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
 from trunkline.mesh.home import Home
-
-RUN_VARIABLE = "TRUNKLINE_RUN"  # Where `run` hands out the settings that it has accepted.
 
 
 @click.command("service")
@@ -37,14 +35,14 @@ def command(name: str, path: Path | None) -> None:
             become(source.settings)
         sys.exit(boot.serve(name, source.load))
     except SettingError as error:
-        raise place(error, path) from None
+        raise with_line(error, path) from None
 
 
 class _Source:
     """Where a process gets its settings: from `run` if that started it, else from the file."""
 
     def __init__(self, name: str, path: Path | None) -> None:
-        self._path, self._run = path, os.environ.pop(RUN_VARIABLE, None)
+        self._path, self._run = path, os.environ.pop(running.RUN_VARIABLE, None)
         self._fresh = True
         try:
             self.settings = self._read()
@@ -53,9 +51,7 @@ class _Source:
                 raise
             click.echo(f"Starting with the running node's settings, since {error}", err=True)
             self.settings = kept
-        if name not in self.settings.processes:
-            known = ", ".join(self.settings.processes)
-            raise Failure(f"this configuration has no process {name}; it has {known}", 2)
+        require_process(self.settings, name)
         self._join(name)
 
     def load(self) -> Settings:

@@ -1,25 +1,16 @@
 """`trunkline status`"""
 
-import time
 from typing import Any
 
 import click
 
-from trunkline.cli.common import (
-    NOT_RUNNING,
-    Failure,
-    json_option,
-    print_json,
-    print_table,
-    printable,
-    with_settings,
-)
-from trunkline.core.principal import OPERATOR_KEY, operator_token
+from trunkline.cli.common import NOT_RUNNING, Failure, json_option, with_settings
+from trunkline.cli.manage.addresses import console_link
+from trunkline.cli.output import print_json, print_table, printable
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
 from trunkline.services.control import statuses
 
-CONSOLE_LINK_LIFE = 12 * 3600
 _COLORS = {"running": "green"} | dict.fromkeys(("starting", "stopping", "degraded"), "yellow")
 _COLORS |= dict.fromkeys(("stopped", "unresponsive", "refused"), "red")
 
@@ -53,11 +44,6 @@ def command(settings: Settings, as_json: bool, link: bool) -> None:
             _explain(row)
     if not any(row["pid"] for row in rows):
         raise Failure(NOT_RUNNING)
-
-
-def console_link(settings: Settings) -> str:
-    token = operator_token(Home(settings).key(OPERATOR_KEY), time.time() + CONSOLE_LINK_LIFE)
-    return f"{settings.public_base}/console#token={token}"
 
 
 def _explain(row: dict[str, Any]) -> None:

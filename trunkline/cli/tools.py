@@ -6,9 +6,10 @@ import sys
 import click
 
 from trunkline.cli.client import values
-from trunkline.cli.client.options import Choice, with_choice
+from trunkline.cli.client.options import Access, with_access
 from trunkline.cli.client.requests import Json, all_tools
-from trunkline.cli.common import json_option, print_json, print_table, printable, progress
+from trunkline.cli.common import json_option
+from trunkline.cli.output import print_json, print_table, printable, progress
 from trunkline.core.names import TARGET
 
 SHORTEST_DESCRIPTION = 24
@@ -16,9 +17,9 @@ SHORTEST_DESCRIPTION = 24
 
 @click.command("tools")
 @click.argument("words", metavar="[WORD]...", nargs=-1)
-@with_choice
+@with_access
 @json_option
-def command(choice: Choice, words: tuple[str, ...], as_json: bool) -> None:
+def command(access: Access, words: tuple[str, ...], as_json: bool) -> None:
     """List the tools, as a client would; with words, those whose name or description has them.
 
     Optional arguments are in brackets. --json has the whole schemas.
@@ -30,7 +31,7 @@ def command(choice: Choice, words: tuple[str, ...], as_json: bool) -> None:
       trunkline tools --url https://example.com/mcp --token-file alice.jwt
     """
     with progress("Waiting for the gateway"):
-        tools = all_tools(choice.gateway())
+        tools = all_tools(access.gateway())
     for word in words:
         tools = [t for t in tools if word.lower() in f"{t['name']} {t.get('description')}".lower()]
     if as_json:

@@ -32,9 +32,6 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return get_close_matches(word.lower(), list(known), 1, 0)[0]
 
 
-TABLES = ("stdio_servers", "http_servers", "internal_servers", "grpc_servers")
-
-
 def process_key(key: str) -> str:
     """A server's key as it can stand in the names of a process, its files and its unit."""
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", key)[:100]

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trunkline.config import source
-from trunkline.config.convert import TABLES, convert, process_key
+from trunkline.config.convert import convert, process_key
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import FileError, SettingError
+from trunkline.core.settings.upstreams import TABLES
 
 RULE_FILES = {
     "broker_suggested_server_name": "server_names.json",

@@ -19,6 +19,7 @@ from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
 from trunkline.mesh.home import Home
 
+RUN_VARIABLE = "TRUNKLINE_RUN"  # Where `run` hands out the settings that it has accepted.
 TIMEOUT = 2.0
 _SUFFIX = ".keep"
 

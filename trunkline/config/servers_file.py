@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from trunkline.config.convert import TABLES, convert, process_key
+from trunkline.config.convert import convert, process_key
 from trunkline.config.source import STRING, read_text
 from trunkline.core.addresses import is_loopback
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import FileError, SettingError
-from trunkline.core.settings.upstreams import HttpServer, StdioServer, UpstreamSettings
+from trunkline.core.settings.upstreams import TABLES, HttpServer, StdioServer, UpstreamSettings
 
 _COMMENT = re.compile(rf"{STRING}|(//[^\n]*|/\*.*?\*/)", re.DOTALL)
 _LAST_COMMA = re.compile(rf"{STRING}|(,)(?=\s*[\]}}])")

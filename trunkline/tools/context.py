@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from trunkline.core import jsonrpc
+from trunkline.core.revisions import LOG_LEVELS
 
 if TYPE_CHECKING:
     from trunkline.tools.server import Call
 
 CONTEXT_KEY = "trunkline/context"  # As in core/wire.py, whose imports the host can do without.
-LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 
 class Refused(Exception):

@@ -12,16 +12,16 @@ from msgspec import Raw
 
 from trunkline.core import jsonrpc
 from trunkline.core.jsonrpc import INVALID_PARAMS, Fields, RpcError
+from trunkline.core.revisions import LATEST_LEGACY, LEGACY, LOG_LEVELS
 from trunkline.tools import results
 from trunkline.tools.arguments import BadArguments
-from trunkline.tools.context import LOG_LEVELS, Context, Refused
+from trunkline.tools.context import Context, Refused
 from trunkline.tools.declare import Handler, ToolType
 from trunkline.tools.lanes import event_loop
 
 if TYPE_CHECKING:
     import asyncio
 
-VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 QUICK_SECONDS = 0.0002
 MAX_SUBSCRIPTIONS = 10_000
 MAX_URI_CHARS = 2048
@@ -262,7 +262,7 @@ class Session:
             capabilities["resources"] = {"listChanged": True, "subscribe": True}
         return _present(
             {
-                "protocolVersion": offered if offered in VERSIONS else VERSIONS[-1],
+                "protocolVersion": offered if offered in LEGACY else LATEST_LEGACY,
                 "capabilities": capabilities,
                 "serverInfo": {"name": tools.name, "version": tools.version},
                 "instructions": tools.instructions,

@@ -22,7 +22,7 @@ from trunkline.cli.client.gateway import Failed, Gateway, Headers, Received, Unr
 from trunkline.cli.client.listening import Listening
 from trunkline.cli.client.pending import Batch, Deliver, Pending
 from trunkline.cli.client.session import FIRST_PAUSE, KINDS, Session
-from trunkline.cli.common import printable
+from trunkline.cli.output import printable
 from trunkline.core import jsonrpc, revisions
 from trunkline.core.jsonrpc import INVALID_REQUEST, Fields, Message, RpcError, field, raw
 from trunkline.core.mirror import Mirrors

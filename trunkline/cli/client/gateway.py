@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
-from typing import Literal, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from trunkline import __version__
 from trunkline.core import jsonrpc
 from trunkline.core.jsonrpc import Fields, Message, RpcError
+from trunkline.core.outcomes import OUTCOME_KEY, Outcome, advise, failed_call
 from trunkline.core.settings.kinds import SettingError
 from trunkline.core.sse import Events
 
@@ -26,7 +27,6 @@ MAX_MESSAGE = 256 * 2**20  # Above any max_message_size.
 READ_SIZE = 2**16
 
 Headers = dict[str, str]
-Outcome = Literal["not_sent", "unknown"]
 
 _ALWAYS = {
     "accept": "application/json, text/event-stream",
@@ -41,6 +41,10 @@ class Failed(OSError):
     def __init__(self, outcome: Outcome, reason: str, status: int = 0) -> None:
         super().__init__(reason)
         self.outcome, self.status = outcome, status
+
+    def as_result(self) -> dict[str, Any]:
+        """In the form that the gateway gives a call that it could not complete."""
+        return failed_call(advise(self.outcome, str(self)), {OUTCOME_KEY: self.outcome})
 
 
 class Unreachable(Failed):

@@ -18,21 +18,21 @@ from trunkline.cli.client.gateway import Address, Gateway, Headers
 from trunkline.cli.common import Command, Failure, config_option
 from trunkline.config.running import current
 from trunkline.core import jsonrpc, topics
+from trunkline.core.claims import TOOL_TYPES
 from trunkline.core.names import TARGET
 from trunkline.core.principal import OPERATOR_KEY, operator_token
 from trunkline.core.settings import Settings
 from trunkline.mesh.home import Home
 
 TOKEN_LIFE = 3600
-TYPES = "tool-types"
 
 _TOKEN = re.compile(r"\s*(?:Bearer +)?([!-~]+)\s*", re.IGNORECASE)
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
 @dataclass
-class Choice:
-    """What the options say. With no `url`, the gateway is the node that runs from `path`."""
+class Access:
+    """Which gateway, and as whom. With no `url`, the gateway is the node that runs from `path`."""
 
     path: Path | None = None
     url: str | None = None
@@ -58,9 +58,21 @@ class Choice:
             if claimed != self.target:
                 raise Failure(f"the token is for the device {claimed}, not {self.target}", 2)
 
+    def check_binding(self) -> None:
+        """Refuse an option that would seem to confine the client, and would not."""
+        self.check_target()
+        if settings := self.settings:
+            if self.target and settings.get_target_clientid_from == "tool_params":
+                cause = (
+                    "with get_target_clientid_from = tool_params, each call names its own device"
+                )
+                raise Failure(f"--target has no effect here: {cause}", 2)
+            if self.types and self.token_file and settings.get_tool_types_from == "jwt_claims":
+                raise Failure("--type has no effect here: the token's tool-types claim decides", 2)
+
     def headers(self) -> Headers:
         """What the options add to each request, less the token."""
-        wanted = {TARGET: self.target, TYPES: ",".join(self.types)}
+        wanted = {TARGET: self.target, TOOL_TYPES: ",".join(self.types)}
         return {name: value for name, value in wanted.items() if value}
 
     def endpoint(self, url: str) -> str:
@@ -88,7 +100,7 @@ class Choice:
         if self.token_file:
             headers["authorization"] = f"Bearer {read_token(self.token_file)}"
         elif settings and settings.auth_enabled:
-            claims = {k: v for k, v in {TARGET: self.target, TYPES: self.types}.items() if v}
+            claims = {k: v for k, v in {TARGET: self.target, TOOL_TYPES: self.types}.items() if v}
             key = Home(settings).key(OPERATOR_KEY)
             token = operator_token(key, time.time() + TOKEN_LIFE, claims)
             headers["authorization"] = f"Bearer {token}"
@@ -140,8 +152,8 @@ def _url(_: click.Context, __: click.Parameter, text: str | None) -> str | None:
     raise click.BadParameter("must be a URL such as https://example.com/mcp")
 
 
-def with_choice(function: Command, files_exist: bool = True) -> Command:
-    """Add the options, and pass them as `choice`."""
+def with_access(function: Command, files_exist: bool = True) -> Command:
+    """Add the options, and pass them as `access`."""
     file = click.Path(exists=files_exist, dir_okay=False, path_type=Path)
 
     @config_option
@@ -154,6 +166,6 @@ def with_choice(function: Command, files_exist: bool = True) -> Command:
     @wraps(function)
     def command(**options: Any) -> Any:
         names = "path", "url", "token_file", "cafile", "server", "target", "types"
-        return function(choice=Choice(*map(options.pop, names)), **options)
+        return function(access=Access(*map(options.pop, names)), **options)
 
     return command

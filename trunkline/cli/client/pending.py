@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from trunkline.cli.client.gateway import Failed, Gateway, Headers, Link
-from trunkline.cli.client.results import OUTCOME, failed_result
 from trunkline.core import jsonrpc, revisions
 from trunkline.core.jsonrpc import Fields, Message, RpcError, field
+from trunkline.core.outcomes import OUTCOME_KEY
 
 Deliver = Callable[[bytes], None]  # Takes the response, which is empty if there is none.
 
@@ -48,9 +48,9 @@ class Pending:
 
     def failure(self, error: Failed) -> bytes:
         if self.method != "tools/call":
-            refusal = RpcError(jsonrpc.NOT_COMPLETED, str(error), {OUTCOME: error.outcome})
+            refusal = RpcError(jsonrpc.NOT_COMPLETED, str(error), {OUTCOME_KEY: error.outcome})
             return jsonrpc.response(self.id, refusal.body(), True)
-        result = failed_result(error) | ({"resultType": "complete"} if self.version else {})
+        result = error.as_result() | ({"resultType": "complete"} if self.version else {})
         return jsonrpc.response(self.id, jsonrpc.encode(result))
 
 

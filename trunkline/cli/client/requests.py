@@ -25,7 +25,7 @@ _META = {
 }
 
 
-class Rejected(Failed):
+class ErrorResponse(Failed):
     """The response is a JSON-RPC error."""
 
     def __init__(self, error: Any) -> None:
@@ -68,7 +68,7 @@ def ask(
         link.send("POST", jsonrpc.request(b"1", method, encoded), headers, server)
         response: Json = jsonrpc.decode(link.reply(on_other).data)
     if response.get("result") is None:
-        raise Rejected(response["error"])
+        raise ErrorResponse(response["error"])
     result: Json = response["result"]
     return result
 

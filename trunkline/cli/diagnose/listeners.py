@@ -4,10 +4,11 @@ import socket
 from collections.abc import Iterator
 
 from trunkline.cli.client.gateway import Address, Failed, Gateway
-from trunkline.cli.client.options import Choice
+from trunkline.cli.client.options import Access
 from trunkline.cli.client.requests import listed_tools
 from trunkline.cli.diagnose import Finding
 from trunkline.core.settings import Settings
+from trunkline.core.settings.http import reachable
 
 PATIENCE = 10.0
 TOOL_LIMITS = {40: "some versions of Cursor", 128: "VS Code"}
@@ -15,7 +16,7 @@ TOOL_LIMITS = {40: "some versions of Cursor", 128: "VS Code"}
 
 def endpoint(settings: Settings) -> Iterator[Finding]:
     try:
-        count = len(listed_tools(Gateway(lambda: Choice().local(settings), PATIENCE)))
+        count = len(listed_tools(Gateway(lambda: Access().local(settings), PATIENCE)))
     except Failed as error:
         fix = "See `trunkline logs http-0`, and that nothing else has listening_address."
         if error.status == 403:
@@ -50,9 +51,8 @@ def public_url(settings: Settings) -> Iterator[Finding]:
 
 def gate(settings: Settings) -> Iterator[Finding]:
     for listener in settings.mqtt_listeners:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listener.host, listener.host)
         try:
-            socket.create_connection((host, listener.port), PATIENCE).close()
+            socket.create_connection((reachable(listener.host), listener.port), PATIENCE).close()
         except OSError as error:
             detail = f"{listener}: {error.strerror or error}"
             yield Finding("gate", "failed", detail, "See `trunkline logs gate`.")

@@ -1,13 +1,21 @@
-"""Where a device on the network finds this host."""
+"""Where devices, clients and operators find this node."""
 
 import fcntl
 import socket
 import sys
+import time
 from contextlib import suppress
 
-from trunkline.core.addresses import is_loopback
-from trunkline.core.settings import Settings
+import click
 
+from trunkline.core.addresses import is_loopback
+from trunkline.core.principal import OPERATOR_KEY, operator_token
+from trunkline.core.settings import Settings
+from trunkline.core.settings.kinds import SettingError
+from trunkline.mesh.home import Home
+from trunkline.net.bind import bind
+
+CONSOLE_LINK_LIFE = 12 * 3600
 _SIOCGIFADDR = 0x8915 if sys.platform == "linux" else 0xC0206921
 
 
@@ -29,3 +37,19 @@ def firmware_urls(settings: Settings) -> list[str]:
         for listener in settings.mqtt_listeners
         for host in (lan_addresses() if listener.host == "0.0.0.0" else [listener.host])
     ]
+
+
+def free_port(usual: int, users: str) -> int:
+    """The usual port or, if something (a system Mosquitto, say) holds it, one soon after."""
+    for port in range(usual, usual + 20):
+        with suppress(SettingError):
+            bind("port", "127.0.0.1", port).close()
+            if port != usual:
+                click.echo(f"Port {usual} is in use, so {users} connect to port {port}.")
+            return port
+    return usual
+
+
+def console_link(settings: Settings) -> str:
+    token = operator_token(Home(settings).key(OPERATOR_KEY), time.time() + CONSOLE_LINK_LIFE)
+    return f"{settings.public_base}/console#token={token}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from trunkline import config
-from trunkline.cli.common import as_failure, place
+from trunkline.cli.common import as_failure, with_line
 from trunkline.cli.manage.checks import (
     check_files,
     check_mqtt_ports,
@@ -114,7 +114,7 @@ def _validated(old: Settings) -> Settings:
     try:
         check_mqtt_ports(new, old)
     except SettingError as error:
-        raise place(error, new.config_file) from None
+        raise with_line(error, new.config_file) from None
     return new
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-from trunkline.cli.common import place
+from trunkline.cli.common import with_line
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
 from trunkline.core.settings.upstreams import HttpServer, InternalServer, StdioServer, ToolModules
@@ -34,7 +34,7 @@ def check_files(settings: Settings) -> None:
         for fault in module_faults(settings, ["http-0"]):
             raise SettingError("on_tools_call", fault)
     except SettingError as error:
-        raise place(error, settings.config_file) from None
+        raise with_line(error, settings.config_file) from None
 
 
 def check_mqtt_ports(settings: Settings, before: Settings | None = None) -> None:

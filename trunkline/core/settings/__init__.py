@@ -20,8 +20,8 @@ class Settings(GateSettings, UpstreamSettings):
             NodeSettings,
             HttpSettings,
             AccessSettings,
-            GateSettings,
             FleetSettings,
+            GateSettings,  # It reads `broker_url`.
             UpstreamSettings,
         ):
             area.check(self)

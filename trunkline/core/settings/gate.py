@@ -8,6 +8,7 @@ from trunkline.core.addresses import is_loopback
 from trunkline.core.brokers import BrokerAddress
 from trunkline.core.settings.access import AccessSettings
 from trunkline.core.settings.fleet import FleetSettings
+from trunkline.core.settings.http import reachable
 from trunkline.core.settings.kinds import Duration, SettingError
 
 
@@ -50,7 +51,6 @@ class GateSettings(AccessSettings, FleetSettings):
             if self.mqtt_extra_addresses:
                 raise SettingError("mqtt_extra_addresses", "needs mqtt_address, which is null")
             return
-        FleetSettings.check(self)  # The listeners are compared with `broker_url`.
         self._check_listener("mqtt_address", self.mqtt_address)
         for url in self.mqtt_extra_addresses:
             self._check_listener("mqtt_extra_addresses", url)
@@ -84,7 +84,7 @@ class GateSettings(AccessSettings, FleetSettings):
                 "To let anyone in, set mqtt_allow_anonymous = true",
             )
         for address in map(brokers.parse, self.broker_url or ()):
-            here = is_loopback(listener.host) or listener.host in ("0.0.0.0", "::")
+            here = is_loopback(reachable(listener.host))
             if address.port == listener.port and here and is_loopback(address.host):
                 raise SettingError(
                     key,

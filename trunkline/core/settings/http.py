@@ -54,7 +54,7 @@ class HttpSettings:
     def local_url(self) -> str:
         """The MCP endpoint, as a client on this host reaches it."""
         scheme, host, port, path = self.listener
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        host = reachable(host)
         return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}{path}"
 
     @property
@@ -97,6 +97,11 @@ class HttpSettings:
                 ipaddress.ip_network(proxy, strict=False)
             except ValueError as error:
                 raise SettingError("trusted_proxies", str(error)) from None
+
+
+def reachable(host: str) -> str:
+    """Where this machine connects to a listener that is bound to `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
 def _check_url(key: str, text: str) -> None:

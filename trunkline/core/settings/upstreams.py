@@ -13,8 +13,8 @@ from trunkline.core.topics import is_server_name
 TOOLS_KEY = "tools"
 CLIENTS_MODULE = "mcp_bridge_tools_clients"  # The connector serves this one.
 MAX_INSTANCES = 1024
+TABLES = ("stdio_servers", "http_servers", "internal_servers", "grpc_servers")
 
-_TABLES = ("stdio_servers", "http_servers", "internal_servers", "grpc_servers")
 _HTTP_HEADER = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
 _GRPC_HEADER = r"(?i)(?!grpc-|.*-bin$)[0-9a-z_.-]+"
 _FRAMING = re.compile(r"(?i)content-length|transfer-encoding|connection|mcp-session-id")
@@ -194,7 +194,7 @@ class UpstreamSettings(NodeSettings):
     def _enabled(self) -> list[tuple[str, str, Upstream]]:
         return [
             (table, key, server)
-            for table in _TABLES
+            for table in TABLES
             for key, server in getattr(self, table).items()
             if server.enable
         ]

@@ -1,20 +1,15 @@
 """Log lines as they are shown: readable on a terminal, JSON elsewhere."""
 
 import json
-import os
 import re
-import sys
-import threading
 from contextlib import suppress
 from datetime import UTC, datetime
-from queue import Full, Queue
 from typing import Any
 
 import click
 
-from trunkline.cli.common import printable
+from trunkline.cli.output import printable
 
-MAX_WAITING, MAX_LINE = 10_000, 2**20
 _COLORS = {"debug": "blue", "info": "green", "warning": "yellow", "error": "red"}
 
 
@@ -26,10 +21,10 @@ def event_of(process: str, line: bytes) -> dict[str, Any]:
         if isinstance(event, dict) and "event" in event:
             return {"process": process} | event
         if process.startswith("audit-"):
-            stamp = _timestamp(datetime.fromtimestamp(event.pop("time"), UTC))
+            stamp = timestamp(datetime.fromtimestamp(event.pop("time"), UTC))
             return {"process": process[6:], "event": "audit", "timestamp": stamp, **event}
     if process == "broker" and (found := re.fullmatch(r"(\d{10}): (.*)", text)):
-        stamp = _timestamp(datetime.fromtimestamp(int(found[1]), UTC))
+        stamp = timestamp(datetime.fromtimestamp(int(found[1]), UTC))
         return {"process": process, "event": found[2], "level": "warning", "timestamp": stamp}
     return {"process": process, "event": text}
 
@@ -56,45 +51,5 @@ def _value(value: object) -> str:
     return f'"{text}"' if " " in text else text
 
 
-def _timestamp(moment: datetime) -> str:
+def timestamp(moment: datetime) -> str:
     return f"{moment:%Y-%m-%dT%H:%M:%S.%f}Z"
-
-
-class Echo:
-    """Merges the processes' output. A reader that stalls loses lines, and holds nothing up."""
-
-    def __init__(self) -> None:
-        self.readable = sys.stdout.isatty()
-        self._partial: dict[str, bytes] = {}
-        self._queue: Queue[str] = Queue(MAX_WAITING)
-        threading.Thread(target=self._write, daemon=True).start()
-
-    def output(self, process: str, data: bytes) -> None:
-        *lines, rest = (self._partial.get(process, b"") + data).split(b"\n")
-        self._partial[process] = rest[:MAX_LINE]
-        for line in filter(None, lines):
-            self._show(event_of(process, line))
-
-    def event(self, level: str, text: str, **fields: object) -> None:
-        self._show({"process": "run", "event": text, "level": level} | fields)
-
-    def text(self, text: str) -> None:
-        with suppress(Full):
-            self._queue.put_nowait(text)
-
-    def flush(self) -> None:
-        """Wait, but not for long, until all is written."""
-        with self._queue.all_tasks_done:
-            self._queue.all_tasks_done.wait_for(lambda: not self._queue.unfinished_tasks, 1)
-
-    def _show(self, event: dict[str, Any]) -> None:
-        event.setdefault("timestamp", _timestamp(datetime.now(UTC)))
-        self.text(render(event, self.readable))
-
-    def _write(self) -> None:
-        while True:
-            data = f"{self._queue.get()}\n".encode(errors="backslashreplace")
-            with suppress(OSError):
-                while data:
-                    data = data[os.write(1, data) :]
-            self._queue.task_done()
