@@ -143,8 +143,12 @@ class _Node:
         return report
 
     def _adopt(self, settings: Settings) -> None:
-        self._settings = settings
-        self._supervisord.update(settings)
+        before, self._settings = self._settings, settings  # A new process asks for them at once.
+        try:
+            self._supervisord.update(settings)
+        except OSError:
+            self._settings = before
+            raise
 
 
 def _start(function: Callable[[], object]) -> None:

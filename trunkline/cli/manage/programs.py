@@ -11,6 +11,7 @@ from trunkline.net.bind import BACKLOG
 from trunkline.services.control import stop_timeout
 
 LOG_SIZE, OLD_LOGS = "16MB", 4
+START_RETRIES = 1_000_000  # For a failed fork or log file. By default, the fourth is final.
 # The highest stops first, so that each finishes its calls while those it needs are still there.
 PRIORITIES = {
     "broker": 100,
@@ -21,6 +22,7 @@ PRIORITIES = {
     "connector": 500,
     "http": 600,
 }
+_NOTHING = "%(here).0s"
 
 
 def service_command(settings: Settings, name: str) -> list[str]:
@@ -45,16 +47,21 @@ def sections(settings: Settings, prefix: str = "", user: str | None = None) -> s
 
 
 def escape(text: object) -> str:
-    """After a space, ; and # would start a comment: an expansion to nothing goes between."""
-    return re.sub(r"(?<=\s)(?=[;#])", "%(here).0s", str(text).replace("%", "%%"))
+    """A value that supervisord reads back as it is.
+
+    Its parser takes ; or # after a space for a comment, and strips each line. An expansion to
+    nothing stops both.
+    """
+    guarded = re.sub(r"(?<=\s)(?=[;#]|\Z)", _NOTHING, str(text).replace("%", "%%"))
+    return guarded.replace("\n", f"{_NOTHING}\n {_NOTHING}")
 
 
 def _section(settings: Settings, heading: str, name: str, user: str | None) -> str:
     command = escape(shlex.join(service_command(settings, "\0"))).replace("'\0'", name)
-    logs = escape(escape(Home(settings).logs))  # supervisord expands this value twice.
+    logs = escape(str(Home(settings).logs).replace("%", "%%"))  # This one is expanded twice.
     as_user = ""
     if user:  # supervisord leaves HOME as its own, where npx and uvx could not write.
-        as_user = escape(f'user = {user}\nenvironment = HOME="{expanduser("~" + user)}"\n')
+        as_user = f'user = {escape(user)}\nenvironment = HOME="{escape(expanduser("~" + user))}"\n'
     return f"""\
 [{heading}]
 command = {command}
@@ -63,6 +70,7 @@ directory = {escape(settings.config_dir)}
 priority = {PRIORITIES[name.partition("-")[0]]}
 autorestart = true
 startsecs = 0
+startretries = {START_RETRIES}
 stopwaitsecs = {stop_timeout(settings)}
 redirect_stderr = true
 stdout_logfile = {logs}/{name}.log

@@ -7,9 +7,9 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from threading import Event
 from typing import Any
 
 from supervisor import events, loggers  # type: ignore[import-untyped]
@@ -61,7 +61,7 @@ class Supervisord(Supervisor):  # type: ignore[misc]
         super().__init__(_Options())
         self._listener, self._on_output, self._on_event = listener, on_output, on_event
         self._on_hang_up = on_hang_up
-        self._jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._updates: SimpleQueue[tuple[Settings, Future[None]]] = SimpleQueue()
         self._leaving: set[str] = set()
         self._stop_signals = 0
         self.options.configfile = self._configuration(settings)
@@ -79,23 +79,10 @@ class Supervisord(Supervisor):  # type: ignore[misc]
             self.main()
 
     def update(self, settings: Settings) -> None:
-        """Add and remove programs to match new settings. For other threads; it waits."""
-        done = Event()
-
-        def job() -> None:
-            self.options.configfile = self._configuration(settings)
-            self.options.process_config(do_usage=False)
-            self._adapt()
-            wanted = {config.name: config for config in self.options.process_group_configs}
-            self._leaving = self.process_groups.keys() - wanted.keys()
-            for name, config in wanted.items():
-                if not self.add_process_group(config):
-                    for process in self.process_groups[name].processes.values():
-                        process.config.stopwaitsecs = config.process_configs[0].stopwaitsecs
-            done.set()
-
-        self._jobs.put(job)
-        done.wait()
+        """Add and remove programs to match. For other threads; it waits. Raises OSError."""
+        done: Future[None] = Future()
+        self._updates.put((settings, done))
+        done.result()
         while self._leaving:
             time.sleep(0.02)
 
@@ -105,13 +92,20 @@ class Supervisord(Supervisor):  # type: ignore[misc]
             lambda event: self._on_output(event.process.config.name, event.data),
         )
         events.subscribe(events.ProcessStateExitedEvent, self._on_exit)
+        events.subscribe(events.ProcessStateBackoffEvent, self._on_backoff)
         for group in sorted(self.process_groups.values()):
             group.transition()
         super().runforever()
 
     def tick(self, now: float | None = None) -> None:
-        while not self._jobs.empty() and not self._stop_signals:
-            self._jobs.get()()
+        while not self._updates.empty() and not self._stop_signals:
+            settings, done = self._updates.get()
+            try:
+                self._reconfigure(settings)
+            except ValueError as error:  # It must not end the loop, and all processes with it.
+                done.set_exception(OSError(f"supervisord: {error}"))
+            else:
+                done.set_result(None)
         for name in list(self._leaving):
             self.process_groups[name].stop_all()
             if self.remove_process_group(name):
@@ -140,26 +134,45 @@ class Supervisord(Supervisor):  # type: ignore[misc]
             if group.config.priority == left[-1].config.priority:
                 group.stop_all()
 
+    def _reconfigure(self, settings: Settings) -> None:
+        self.options.configfile = self._configuration(settings)
+        self.options.process_config(do_usage=False)
+        self._adapt()
+        wanted = {config.name: config for config in self.options.process_group_configs}
+        self._leaving = self.process_groups.keys() - wanted.keys()
+        for name, config in wanted.items():
+            if not self.add_process_group(config):
+                for process in self.process_groups[name].processes.values():
+                    process.config.stopwaitsecs = config.process_configs[0].stopwaitsecs
+
     def _patience(self) -> float:
         """How long the loop may sleep, which is also how soon it starts a process again."""
         if self._stop_signals:
             return 0.01
-        for process in self._processes():
-            if process.state == ProcessStates.EXITED:
-                return 1.0 if process.laststop - process.laststart < SHORT_LIFE else 0.0
-        return 0.1
+        return 0.0 if any(each.state == ProcessStates.EXITED for each in self._processes()) else 0.1
 
     def _processes(self) -> list[Any]:
         return [each for group in self.process_groups.values() for each in group.processes.values()]
 
     def _on_exit(self, event: Any) -> None:
-        if not self._stop_signals:
-            status = event.process.exitstatus
+        if self._stop_signals:
+            return
+        process, status = event.process, event.process.exitstatus
+        self._on_event(
+            "warning" if status else "info",
+            "process ended; starting it again",
+            name=process.config.name,
+            status="killed" if status < 0 else status,
+        )
+        if process.laststop - process.laststart < SHORT_LIFE:
+            process.change_state(ProcessStates.BACKOFF)
+
+    def _on_backoff(self, event: Any) -> None:
+        process = event.process
+        process.backoff, process.delay = 1, time.time() + 1  # Else each wait is a second longer.
+        if event.from_state == ProcessStates.STARTING:
             self._on_event(
-                "warning" if status else "info",
-                "process ended; starting it again",
-                name=event.process.config.name,
-                status="killed" if status < 0 else status,
+                "error", "process cannot start", name=process.config.name, cause=process.spawnerr
             )
 
     def _adapt(self) -> None:
