@@ -17,6 +17,7 @@ Manager = Literal["run", "supervisord", "systemd", "none"]
 
 STOP_MARGIN = 10  # Seconds that a process gets to stop, beyond the calls it waits for.
 START_TIMEOUT = 30.0
+SETTLE_TIME = 10.0  # A first `npx` may take minutes, which no command waits for.
 UP = ("running", "degraded")
 
 
@@ -53,6 +54,17 @@ def statuses(
         row = {"state": "refused", "pid": None, "restarts": 0, "uptime": None, "problem": why}
         rows.append({"name": f"upstream-{key}"} | row)
     return rows
+
+
+def settled(settings: Settings, names: list[str] | None = None) -> list[dict[str, Any]]:
+    """The statuses, once the processes and hosted servers that are starting have had a while."""
+    deadline = time.monotonic() + SETTLE_TIME
+    while True:
+        rows = statuses(settings, names)
+        parts = [part for row in rows for part in (row, *row.get("servers", ()))]
+        if all(part["state"] != "starting" for part in parts) or time.monotonic() > deadline:
+            return rows
+        time.sleep(0.1)
 
 
 def restart(settings: Settings, names: Iterable[str]) -> None:

@@ -1,11 +1,11 @@
 """`reload` on a running tree: only what changed is touched, and a bad file changes nothing."""
 
+import re
 import signal
 
 import pytest
 
 from tests.harness import Mcp, Tree, eventually, free_port, listens
-from trunkline.services import control
 
 CONFIG = 'mcp_servers_file = "mcp.json"\n'
 
@@ -55,8 +55,8 @@ def test_broken_entries_are_explained_then_mended(tree, probe):
     report = tree.reload().stdout
     assert "restarted upstream-typo\nadded upstream-asks\n" in report
     assert {name for name in before if tree.pid(name) != before[name]} == {"upstream-typo"}
-    assert eventually(lambda: Mcp(tree.url).text("asks__greeting")) == "hi"
-    eventually(lambda: "typo__greeting" in Mcp(tree.url).tools())
+    assert Mcp(tree.url).text("asks__greeting") == "hi"
+    assert "typo__greeting" in Mcp(tree.url).tools()
 
 
 def test_sighup_removes_upstreams(tree, probe):
@@ -119,6 +119,15 @@ def test_other_settings_restart_only_their_processes(tree):
     eventually(lambda: "steady__greeting" in Mcp(tree.url).tools())
 
 
+def test_reload_waits_for_a_slow_server_and_reports_one_that_fails(tree, probe):
+    late = ["-c", 'sleep 0.5; exec "$@"', "sh", probe["command"], *probe["args"]]
+    broken = {"command": "sh", "args": ["-c", "exit 3"]}
+    serve(tree, steady=probe, late=probe | {"command": "sh", "args": late}, broken=broken)
+    report = tree.reload().stdout
+    assert "late__greeting" in Mcp(tree.url).tools()
+    assert re.findall(r"warning: (\S+):", report) == ["upstream-broken"]
+
+
 def test_a_tool_module_is_picked_up_and_follows_its_edits(tree):
     module = (
         "from trunkline.tools import ToolType\ntools = ToolType('mine')\n"
@@ -127,8 +136,7 @@ def test_a_tool_module_is_picked_up_and_follows_its_edits(tree):
     for version, word in ("first", "added"), ("the second", "restarted"):
         tree.write("mcp_bridge_tools_mine.py", module.format(version))
         assert f"{word} upstream-tools" in tree.reload().stdout
-        control.wait_until_up(tree.settings, ["upstream-tools"])
-        assert eventually(lambda: Mcp(tree.url).text("mine__version")) == version
+        assert Mcp(tree.url).text("mine__version") == version
     assert "restarted" not in tree.reload().stdout
     tree.write("mcp_bridge_tools_mine.py", "\ndef (")
     for command in "check", "reload":

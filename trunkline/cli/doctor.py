@@ -13,6 +13,7 @@ from trunkline.cli.output import print_json, printable, progress
 from trunkline.config.running import current
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
+from trunkline.services.control import settled
 
 _COLORS = {"ok": "green", "warning": "yellow", "failed": "red"}
 _INDENT = " " * 9
@@ -50,7 +51,7 @@ def command(path: Path | None, as_json: bool) -> None:
 def _examine(path: Path | None, settings: Settings) -> Iterator[Finding]:
     yield from node.files(path)
     with progress("Waiting for the processes"):
-        rows = node.settled(settings)
+        rows = settled(settings)
     running = any(row["pid"] for row in rows)
     yield from node.processes(rows) if running else node.not_running(settings)
     yield from _slow("the broker", broker.check(settings))

@@ -29,4 +29,5 @@ def command(name: str, settings: Settings) -> None:
     require_running(settings)
     with progress(f"Waiting for {name} to finish its calls and start again"):
         control.restart(settings, [name])
+        control.settled(settings, [name])
     click.echo(f"restarted {name} (pid {Home(settings).record(name).pid})")

@@ -15,9 +15,8 @@ from trunkline.core.settings.kinds import SettingError
 from trunkline.mesh.home import Home
 from trunkline.mesh.query import QueryError, query_all
 from trunkline.net.bind import bind
-from trunkline.services.control import UP, statuses
+from trunkline.services.control import UP
 
-START_WAIT = 10.0
 RECENT = 600  # Seconds.
 MAX_REFUSALS = 5
 
@@ -38,17 +37,6 @@ def files(path: Path | None) -> Iterator[Finding]:
         yield Finding("configuration", "failed", fault, "Correct it, then `trunkline reload`.")
     if not faults:
         yield Finding("configuration", "ok", f"{path or 'the built-in one'} is valid")
-
-
-def settled(settings: Settings) -> list[Row]:
-    """Each process's status, once those that are starting have had a while."""
-    deadline = time.monotonic() + START_WAIT
-    while True:
-        rows = statuses(settings)
-        parts = [part for row in rows for part in (row, *row.get("servers", ()))]
-        if all(part["state"] != "starting" for part in parts) or time.monotonic() > deadline:
-            return rows
-        time.sleep(0.2)
 
 
 def not_running(settings: Settings) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from trunkline import config
@@ -29,15 +30,19 @@ from trunkline.services import control
 RELOAD_TIMEOUT = 30.0
 # These shape the tree itself, or the keys and addresses by which its processes know each other.
 FIXED = ("state_dir", "http_workers", "cluster_secret", "node_name", "node_address")
-IN_PLACE = (  # The starts of keys, beside the rule blocks and the upstreams.
-    *("audit", "config_", "jwks_", "jwt_", "mcp_servers_file"),
-    *(
-        "mqtt_address",
-        "mqtt_extra_addresses",
-        "mqtt_certfile",
-        "mqtt_keyfile",
-        "mqtt_password_file",
-    ),
+IN_PLACE = (  # Globs of keys, beside the rule blocks. Upstreams are compared one by one.
+    "audit*",
+    "config_*",
+    "jwks_url",
+    "*jwt_*",
+    "mqtt_address",
+    "mqtt_extra_addresses",
+    "mqtt_certfile",
+    "mqtt_keyfile",
+    "mqtt_password_file",
+    "*_servers*",
+    "tool_modules",
+    "tool_env",
 )
 # Whom a changed key restarts: the line of the first area that has it, by the starts of names.
 _AREAS = (
@@ -76,14 +81,12 @@ def reload(old: Settings, adopt: Callable[[Settings], None] | None = None) -> Re
     return report
 
 
-def stale(old: Settings, new: Settings) -> list[str]:
+def _stale(old: Settings, new: Settings) -> list[str]:
     """The processes that cannot take the new settings without a restart."""
     starts: tuple[str, ...] = ()
     for key in (each.name for each in fields(Settings)):
         values = getattr(old, key), getattr(new, key)
-        in_place = key.startswith(IN_PLACE) or key.endswith(
-            ("_servers", "tool_modules", "tool_env")
-        )
+        in_place = any(fnmatchcase(key, glob) for glob in IN_PLACE)
         if values[0] != values[1] and not in_place and RuleFile not in map(type, values):
             starts += next((who for area, who in _AREAS if key in area.__dataclass_fields__), ("",))
     before, after = old.upstreams, new.upstreams
@@ -125,7 +128,7 @@ def _apply(
     added = [name for name in new.processes if name not in old.processes]
     removed = [name for name in old.processes if name not in new.processes]
     alive = [name for name in new.processes if name not in added and home.record(name).pid]
-    outdated = {*stale(old, new), *(name for name in alive if _files_changed(new, home, name))}
+    outdated = {*_stale(old, new), *(name for name in alive if _files_changed(new, home, name))}
     restarting = [name for name in alive if name in outdated]
     chores = [f"restart {n}" for n in restarting if control.manager_of(home, n) == "none"]
     restarting = [name for name in restarting if control.manager_of(home, name) != "none"]
@@ -143,12 +146,14 @@ def _apply(
 
     fronts = [name for name in restarting if name.startswith("http-")]
     for names in [name for name in restarting if name not in fronts], *([name] for name in fronts):
-        control.restart(new, names)  # The front ends in turn, so that one always serves.
+        # The front ends in turn, so that one always serves. Calls in flight have the old timeouts.
+        control.restart(old, names)
         report.lines += [f"restarted {name}" for name in names]
     if adopt:
         control.wait_until_up(new, added)
         report.lines += [f"added {name}" for name in added]
-    faults = [*new.refused_servers.values(), *upstream_faults(new)]
+    started = [*restarting, *(added if adopt else ())]
+    faults = [*new.refused_servers.values(), *_await_upstreams(new, started)]
     report.lines += [f"warning: {fault}" for fault in faults]
 
     errors = [f"{name} did not reload: {answers[name]}" for name in others if name not in done]
@@ -158,6 +163,19 @@ def _apply(
             errors.append("`trunkline generate` writes the new definitions for your manager.")
     if errors:
         raise QueryError("\n".join(errors))
+
+
+def _await_upstreams(settings: Settings, started: list[str]) -> list[str]:
+    """Give those that were started time to list their tools. Returns what is amiss."""
+    faults = list(upstream_faults(settings))
+    told = {fault.partition(":")[0] for fault in faults}
+    waiting = [name for name in started if name.startswith("upstream-") and name not in told]
+    for row in control.settled(settings, waiting):
+        if row["problem"]:
+            faults.append(f"{row['name']}: {row['problem']}")
+        elif any(server["state"] == "starting" for server in row.get("servers", ())):
+            faults.append(f"{row['name']}: still starting, so its tools are not listed yet")
+    return faults
 
 
 def _files_changed(settings: Settings, home: Home, name: str) -> bool:
