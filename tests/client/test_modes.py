@@ -53,7 +53,11 @@ def test_target(request, mode):
     done = tree.cli("call", "home_lamp__set_brightness", "percent=3", "--target", "lämp-1")
     assert done.returncode == 0, done.stderr
     assert tree.lamps[1].calls[-1] == ("set_brightness", {"percent": 3})
-    with Stdio("-c", tree.config_file, "--target", "lämp-1") as client:
+    options = ["-c", tree.config_file, "--target", "lämp-1"]
+    if mode == "by_claim":
+        token = tree.cli("token", "--claim", "target-mqtt-client-id=lämp-1").stdout
+        options += "--token-file", tree.write("lamp.jwt", token)
+    with Stdio(*options) as client:
         client.open()
         client.ask(1, "tools/call", name="home_lamp__on")
     assert (tree.lamps[1].calls[-1], tree.lamps[0].calls) == (("on", {}), [])
@@ -92,3 +96,16 @@ def test_snippets_with_a_token_work_and_do_not_hold_it(by_claim):
     snippet = by_claim.cli("connect", "curl").stdout
     assert (by_claim.directory / "client.jwt").read_text().strip() not in snippet
     assert b"home_lamp__on" in subprocess.check_output(["sh", "-c", snippet])
+
+
+def test_a_stdio_client_is_never_the_operator(tmp_path):
+    """Its snippet dates from before tokens were turned on."""
+    tree = Tree(tmp_path, "mqtt_address = null")
+    with Stdio("-c", tree.config_file, modern=True) as client:
+        client.write(b"not JSON\n")
+        client.expect(id=None)  # So it has read the configuration.
+        tree.configure(f"mqtt_address = null\n{SECRET}")
+        with tree:
+            assert "401" in client.ask(1, "tools/list")["error"]["message"]
+            refused = tree.cli("stdio")
+    assert (refused.returncode, "--token-file" in refused.stderr) == (2, True)

@@ -9,6 +9,7 @@ import click
 from trunkline.cli.client.bridge import Bridge
 from trunkline.cli.client.gateway import MAX_MESSAGE, READ_SIZE
 from trunkline.cli.client.options import Access, with_access
+from trunkline.cli.common import Failure
 from trunkline.core.lines import Lines
 
 
@@ -32,7 +33,10 @@ def command(access: Access, wait: float) -> None:
       trunkline stdio -c /home/me/trunkline.conf
       trunkline stdio --url https://example.com/mcp --token-file /home/me/my.jwt
     """
+    access.operator = False  # No rule binds an operator, and a model makes these calls.
     gateway = access.gateway()
+    if access.settings and access.settings.auth_enabled and not access.token_file:
+        raise Failure("tokens are on: give --token-file, as `trunkline connect CLIENT` shows", 2)
     access.check_binding()
     bridge, lines = Bridge(gateway, wait), Lines(MAX_MESSAGE)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

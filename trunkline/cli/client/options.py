@@ -41,6 +41,7 @@ class Access:
     server: str | None = None
     target: str | None = None
     types: tuple[str, ...] = ()
+    operator: bool = True  # Whether to be the local node's operator, lacking a token.
     settings: Settings | None = None  # Of the local node, once it has been located.
 
     def gateway(self) -> Gateway:
@@ -99,7 +100,7 @@ class Access:
         headers = {name: text.encode().decode("latin-1") for name, text in self.headers().items()}
         if self.token_file:
             headers["authorization"] = f"Bearer {read_token(self.token_file)}"
-        elif settings and settings.auth_enabled:
+        elif self.operator and settings and settings.auth_enabled:
             claims = {k: v for k, v in {TARGET: self.target, TOOL_TYPES: self.types}.items() if v}
             key = Home(settings).key(OPERATOR_KEY)
             token = operator_token(key, time.time() + TOKEN_LIFE, claims)
