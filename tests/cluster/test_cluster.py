@@ -127,7 +127,7 @@ def test_calls_between_nodes_go_on_while_registries_restart(cluster):
 
 
 def test_nothing_joins_or_is_heard_without_the_secret(cluster):
-    with node(cluster.directory, cluster.broker, "c", secret="x" * 32) as stranger:
+    with node(cluster.directory, cluster.broker, "c", secret=SECRET[::-1]) as stranger:
         eventually(lambda: "test_arm__move" in Mcp(stranger.url).tools())
         assert "probe__echo" not in Mcp(stranger.url).tools()
         assert query(cluster.a.home, "registry", "status")["nodes"] == ["a", "b"]

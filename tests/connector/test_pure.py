@@ -236,7 +236,7 @@ def test_the_private_api_of_paho_is_as_the_engine_expects():
     [
         ({"broker_url": ("http://user:hunter2@host",)}, "broker_url"),
         ({"broker_url": ()}, "broker_url"),
-        ({"cluster_secret": "s" * 32}, "cluster_secret"),
+        ({"cluster_secret": "0123456789abcdef" * 2}, "cluster_secret"),
         ({"broker_url": ("mqtt://host",), "broker_cafile": "ca.pem"}, "broker_cafile"),
         ({"broker_topic_prefix": "a/#"}, "broker_topic_prefix"),
         ({"device_name_filters": ("a/#/b",)}, "device_name_filters"),

@@ -105,7 +105,7 @@ def test_a_dot_lets_no_device_speak_for_another(tmp_path, rabbit):
 
 def test_nodes_find_each_other(tmp_path_factory, rabbit):
     def node(name):
-        config = direct(rabbit, f'cluster_secret = "{"s3" * 16}"\nnode_name = {name}')
+        config = direct(rabbit, f'cluster_secret = "{"0123456789abcdef" * 2}"\nnode_name = {name}')
         return Tree(tmp_path_factory.mktemp(name), config, only=["registry", "connector"])
 
     with node("a") as a, node("b") as b:

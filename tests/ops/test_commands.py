@@ -87,6 +87,7 @@ def test_init_lan_makes_a_user_and_keeps_http_local(invoke, tmp_path):
     [
         ('mcp_client_rbac.load_file = "gone"', "1: mcp_client_rbac: .*gone: No such file"),
         ('on_tools_call = "gone:hook"', "1: on_tools_call: .*gone.py: cannot be read"),
+        ('on_tools_call = "policy:chekc"', "1: on_tools_call: .*policy.py has no function chekc"),
         ('\nmqtt_password_file = "junk"', "2: mqtt_password_file: .*junk, line 1"),
         ('listening_address = "https://localhost"\ncertfile = junk\nkeyfile = junk', "2: .*PEM"),
         (
@@ -101,6 +102,7 @@ def test_the_files_that_the_configuration_names_are_checked(
 ):
     (tmp_path / "trunkline.conf").write_text(config)
     (tmp_path / "junk").write_text("junk")
+    (tmp_path / "policy.py").write_text("def check(*call): pass")
     result = invoke(command)
     assert result.exit_code == 2
     assert re.search(rf"trunkline\.conf:{cause}", result.stderr)

@@ -135,6 +135,8 @@ def test_values_take_their_keys_kind(read, tmp_path, monkeypatch):
         ("\nlistening_address = http://127.0.0.1:1/mcp", 2, "in double quotes"),
         ("jwt_issuer =  # later\n\nmqtt_password_file = users", 1, "has no value"),
         ("[1]", 1, "not a list"),
+        (f"cluster_secret = {'ab' * 16}", 1, "cluster_secret: is too repetitive"),
+        ("cluster_secret = change-me-to-something-long-and-random", 1, "is a placeholder"),
         (b"\nsse_path = caf\xe9", 2, "not UTF-8"),
         ('stdio_servers.a.command = x\nhttp_servers.a.url = "http://h"', 2, "would share"),
         ('\nlistening_address = "http://0.0.0.0:1"', 2, "jwt_secret"),
@@ -333,3 +335,8 @@ class TestServersFile:
         settings = merged({"gateway": entry}, 'public_url = "https://a.test"')
         assert settings.refused_servers == {}
         assert ("gateway" not in settings.upstreams) == ours
+
+
+@pytest.mark.parametrize("url", ["http://mcp", "http://mcp/", "http://mcp/mcp"])
+def test_a_public_host_may_be_called_as_the_path_is(read, url):
+    assert read(f'public_url = "{url}"').endpoint_url == "http://mcp/mcp"

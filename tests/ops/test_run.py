@@ -33,10 +33,10 @@ def tree(tmp_path_factory, probe_block):
     # A directory too long for sockets, with characters that supervisord and Mosquitto mind.
     directory = tmp_path_factory.mktemp("run") / ("100% it's a ;long #name " * 3).strip()
     config = (
-        f"{probe_block}http_workers = 2\n"
+        f"{probe_block}http_workers = 2\nmqtt_password_file = users\n"
         f"stdio_servers.probe.env {{ GREETING = ${{ONLY_FOR_RUN}}, LITERAL = {SECRET} }}"
     )
-    with Tree(directory, config, env={"ONLY_FOR_RUN": SECRET}) as tree:
+    with Tree(directory, config, {"users": ""}, env={"ONLY_FOR_RUN": SECRET}) as tree:
         tree.env = dict(os.environ)  # Commands come from a shell that lacks the variable.
         yield tree
 
@@ -102,6 +102,12 @@ def test_logs_are_merged_or_single(tree):
     assert json.loads(line)["process"] == "registry"
     Mcp(tree.url).text("probe__greeting")
     assert eventually(lambda: '"outcome":"ok"' in tree.cli("logs", "audit").stdout)
+
+
+def test_a_user_can_be_added_from_a_shell_that_cannot_load_the_file(tree):
+    assert tree.cli("check").returncode == 2
+    assert tree.cli("passwd", "ann", "--generate").returncode == 0
+    assert tree.status()["gate"]["users"] == 1
 
 
 def test_a_state_directory_is_never_shared(tree, tmp_path):

@@ -1,6 +1,7 @@
 """`trunkline init [--lan]`"""
 
 import secrets
+import shlex
 from pathlib import Path
 
 import click
@@ -78,5 +79,5 @@ Put this in the firmware. The password is shown only now.
   Client id  any, but different on each device
 
 To give each device a password of its own: trunkline passwd DEVICE_ID""")
-    option = f" -c {path}" if path else ""
+    option = f" -c {shlex.quote(str(path))}" if path else ""
     click.echo(f"\nNext: `trunkline run{option}`, then `trunkline connect CLIENT{option}`.")

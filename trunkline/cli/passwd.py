@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from trunkline import config
 from trunkline.cli.common import Failure, config_option
 from trunkline.cli.output import printable
+from trunkline.config.running import current, written
 from trunkline.mesh.home import Home
 from trunkline.services.gate import passwords
 
@@ -38,7 +38,7 @@ def command(
       trunkline passwd app < password.txt
       trunkline passwd lamp-1 --delete
     """
-    settings = config.load(path)
+    settings = written(path)
     file = settings.mqtt_password_file
     if file is None:
         raise Failure('First set mqtt_password_file = "mqtt_users" in the configuration file.', 2)
@@ -58,7 +58,6 @@ def command(
     click.echo(f"{done} {printable(name)} in {file}.", err=True)
     home = Home(settings)
     if home.record("gate").pid:
-        from trunkline.config.running import current
         from trunkline.mesh.query import query
 
         if current(path).mqtt_password_file == file:

@@ -84,14 +84,19 @@ def last_good(path: Path | None) -> Settings | None:
     return kept if kept and is_from(kept, path) else None
 
 
-def current(path: Path | None) -> Settings:
-    """The settings of the node that runs from this file or, if none does, the file's."""
+def written(path: Path | None) -> Settings:
+    """The file's settings or, if it does not load, those of the node that runs from it."""
     try:
-        settings = load(path)
+        return load(path)
     except SettingError:
         if kept := last_good(path):
             return kept
         raise
+
+
+def current(path: Path | None) -> Settings:
+    """The settings of the node that runs from this file or, if none does, the file's."""
+    settings = written(path)
     kept = recall(settings.state_dir)
     return kept if kept and is_from(kept, path) else settings
 

@@ -22,7 +22,9 @@ def load_module(name: str, directory: str | Path) -> ModuleType:
     if is_path and not (path.suffix == ".py" and path.is_file()):
         raise LoadError(f"cannot load {name}: there is no Python file {path}")
     # Last on the path: a user's secrets.py must not replace the standard library's.
-    sys.path += [str(folder) for folder in {directory, path.parent} if str(folder) not in sys.path]
+    for folder in map(str, (directory, path.parent)):
+        if folder not in sys.path:
+            sys.path.append(folder)
     try:
         return _load_file(path) if path.is_file() else importlib.import_module(name)
     except (Exception, SystemExit) as error:

@@ -33,6 +33,7 @@ def check_files(settings: Settings) -> None:
             _check_tls(prefix, certfile, keyfile, cafile)
         for fault in module_faults(settings, ["http-0"]):
             raise SettingError("on_tools_call", fault)
+        _check_hook_name(settings)
     except SettingError as error:
         raise with_line(error, settings.config_file) from None
 
@@ -93,6 +94,15 @@ def module_faults(settings: Settings, names: Iterable[str]) -> Iterator[str]:
             yield f"{file}: cannot be read: {error.strerror}"
         except SyntaxError as error:
             yield f"{file}:{error.lineno}: {error.msg}"
+
+
+def _check_hook_name(settings: Settings) -> None:
+    """With a name that its file does not have, no front end could start."""
+    name = (settings.on_tools_call or "").rpartition(":")[2]
+    for file in module_files(settings, "http-0"):
+        source = file.read_bytes()
+        if name not in compile(source, file, "exec").co_names and b"import *" not in source:
+            raise SettingError("on_tools_call", f"{file} has no function {name}")
 
 
 def _tls_files(settings: Settings) -> Iterator[tuple[str, Path | None, Path | None, Path | None]]:

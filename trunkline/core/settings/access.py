@@ -8,21 +8,15 @@ from urllib.parse import urlsplit
 from trunkline.core.addresses import is_loopback
 from trunkline.core.settings.http import HttpSettings
 from trunkline.core.settings.kinds import Secret, SettingError
+from trunkline.core.settings.strength import MAKE_ONE, check_secret
 
 NAMES = "broker_suggested_server_name"
 FILTERS = "broker_suggested_server_name_filters"
 RBAC = "mcp_client_rbac"
 HTTP_RULES = "http_client_rules"
 
-SHORTEST_SECRET, FEWEST_DISTINCT = 32, 8
-_PLACEHOLDER = re.compile(
-    r"your.{0,12}secret|secret.?(key.?)?here|change.?(me|this|it)|replace.?(me|this)"
-    r"|placeholder|a-string-secret-at-least",
-    re.IGNORECASE,
-)
 _SCOPE = re.compile(r"[!#-\[\]-~]+")
 _BARE_ORIGIN = re.compile(r"https?://[^/]+/")
-_MAKE_ONE = "make one with `openssl rand -hex 32`"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +65,7 @@ class AccessSettings(HttpSettings):
 
     def check(self) -> None:
         if self.jwt_secret == "":  # Most likely an empty variable; it must not turn tokens off.
-            raise SettingError("jwt_secret", f"is empty; {_MAKE_ONE}")
+            raise SettingError("jwt_secret", f"is empty; {MAKE_ONE}")
         if self.jwks_url is not None:
             _check_jwks_url(self.jwks_url)
         if self.verifies_tokens:
@@ -82,7 +76,7 @@ class AccessSettings(HttpSettings):
             raise SettingError(
                 "listening_address",
                 f"{self.listener.host} is open to the network, and nothing authenticates callers. "
-                f"Set jwt_secret ({_MAKE_ONE}; `trunkline token` then makes tokens), or jwks_url "
+                f"Set jwt_secret ({MAKE_ONE}; `trunkline token` then makes tokens), or jwks_url "
                 "and jwt_audience. To let anybody call every tool, set enable_auth = false",
             )
         for key in "get_target_clientid_from", "get_tool_types_from":
@@ -102,10 +96,10 @@ def _check_tokens(settings: AccessSettings) -> None:
     if settings.jwt_secret and settings.jwks_url:
         raise SettingError("jwks_url", "set either this or jwt_secret, not both")
     if settings.jwt_secret:
-        _check_secret(settings.jwt_secret)
+        check_secret("jwt_secret", settings.jwt_secret)
     elif not settings.jwks_url:
         key = "enable_auth" if settings.auth_enabled else "mqtt_jwt_audience"
-        raise SettingError(key, f"needs jwks_url, or jwt_secret ({_MAKE_ONE})")
+        raise SettingError(key, f"needs jwks_url, or jwt_secret ({MAKE_ONE})")
     elif settings.auth_enabled and not settings.jwt_audience:
         raise SettingError(
             "jwks_url",
@@ -119,20 +113,6 @@ def _check_tokens(settings: AccessSettings) -> None:
     for scope in settings.jwt_scopes:
         if not _SCOPE.fullmatch(scope):
             raise SettingError("jwt_scopes", f"{scope!r} is not one scope; give a list of them")
-
-
-def _check_secret(secret: str) -> None:
-    if _PLACEHOLDER.search(secret):
-        cause = "is a placeholder, which anybody can guess"
-    elif secret.lstrip().startswith(("-----BEGIN", "ssh-", '{"')):
-        cause = "looks like a public key, which belongs behind jwks_url, and not a shared secret"
-    elif len(secret.encode()) < SHORTEST_SECRET:
-        cause = f"needs at least {SHORTEST_SECRET} characters"
-    elif len(set(secret)) < FEWEST_DISTINCT:
-        cause = "is too repetitive"
-    else:
-        return
-    raise SettingError("jwt_secret", f"{cause}; {_MAKE_ONE}")
 
 
 def _check_jwks_url(text: str) -> None:

@@ -60,7 +60,8 @@ class HttpSettings:
     @property
     def public_base(self) -> str:
         """What clients put before our paths. `public_url` may include the MCP path or not."""
-        return (self.public_url or self.local_url).rstrip("/").removesuffix(self.listener.path)
+        url = urlsplit(self.public_url or self.local_url)
+        return url._replace(path=url.path.rstrip("/").removesuffix(self.listener.path)).geturl()
 
     @property
     def endpoint_url(self) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from trunkline.core.settings.kinds import Duration, Secret, SettingError, Size
+from trunkline.core.settings.strength import check_secret
 
 _NO_KEY = {"key": False}
 
@@ -37,7 +38,5 @@ class NodeSettings:
             raise SettingError("max_message_size", "must be from 1KiB to 255MiB")
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", self.node_name):
             raise SettingError("node_name", "takes up to 64 letters, digits, _, . and -")
-        if self.cluster_secret is not None and len(self.cluster_secret) < 32:
-            raise SettingError(
-                "cluster_secret", "needs at least 32 characters; try `openssl rand -hex 32`"
-            )
+        if self.cluster_secret is not None:
+            check_secret("cluster_secret", self.cluster_secret)
