@@ -1,6 +1,5 @@
 """One process of the mesh: its port, its actors, and its life from start to stop."""
 
-import gc
 import os
 import resource
 import signal
@@ -15,6 +14,7 @@ import gevent.event
 import structlog
 import zmq
 
+from trunkline.actors import memory
 from trunkline.actors.supervisor import Child, Supervisor
 from trunkline.core import jsonrpc, wire
 from trunkline.core.entries import Entry, Member
@@ -29,9 +29,6 @@ from trunkline.mesh.query import QueryError
 from trunkline.net.scope import Scope
 
 log = structlog.get_logger()
-
-COLLECT_INTERVAL = 20.0
-COLLECT_SHARE = 0.001  # Of the time. A process with a large fleet collects less often.
 
 
 class Process:
@@ -81,6 +78,7 @@ class Process:
     def run(self, tree: Sequence[Child]) -> int:
         """Serve until told to stop. Returns the exit status; raises SettingError."""
         _allow_all_descriptors()
+        memory.manage(self.scope)
         host = self.settings.node_address if self.settings.cluster_secret else None
         self.port = Port(self.scope, self.home, self.name, host)
         self.feed = Feed(self.port)
@@ -99,7 +97,6 @@ class Process:
             log.info("started")
             _notify_systemd("READY=1")
             self.scope.every(2.0, lambda: _notify_systemd("WATCHDOG=1"))
-            self.scope.later(COLLECT_INTERVAL, self._collect)
             error = self._ended.get()
             self.stopping = True
             if error is None:
@@ -153,13 +150,6 @@ class Process:
             self._supervisor.actor_ref.ask(lambda actor: actor.step("reload"))
         except SettingError as error:
             raise QueryError(str(error)) from None
-
-    def _collect(self) -> None:
-        """Ended connections and sessions are cycles, and our thresholds would let them pile up."""
-        started = time.thread_time()
-        gc.collect()
-        pause = (time.thread_time() - started) / COLLECT_SHARE
-        self.scope.later(max(COLLECT_INTERVAL, pause), self._collect)
 
     def _hang_up(self) -> None:
         try:
