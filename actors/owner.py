@@ -18,6 +18,7 @@ from trunkline.actors.base import Actor
 from trunkline.core import jsonrpc, wire
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.metrics import Sample
+from trunkline.core.outcomes import Outcome
 from trunkline.core.rates import RateLimiter
 from trunkline.core.revisions import MODERN
 from trunkline.core.session import asking
@@ -130,7 +131,7 @@ class Owner(Actor, ABC):
         except OSError as error:
             log.warning("state will not outlive this process", file=file.name, cause=str(error))
 
-    def _fail(self, edge: Edge, call: wire.Call, outcome: wire.Outcome, reason: str) -> None:
+    def _fail(self, edge: Edge, call: wire.Call, outcome: Outcome, reason: str) -> None:
         edge.send(wire.Failed(call.id, outcome, reason))
         if not call.request_id or reason.startswith(wire.BAD_ARGUMENTS):
             return

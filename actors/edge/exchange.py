@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from trunkline.core import jsonrpc, revisions, wire
 from trunkline.core.jsonrpc import Fields, RpcError
-from trunkline.core.outcomes import OUTCOME_KEY, advise, failed_call
+from trunkline.core.outcomes import OUTCOME_KEY, Outcome, advise, failed_call
 from trunkline.core.principal import Principal
 from trunkline.core.revisions import MODERN
 from trunkline.core.session.session import CLIENT_INFO
@@ -155,7 +155,7 @@ class Exchange:
         body = revisions.modernise_error(error.body()) if self.modern else error.body()
         self.finish(jsonrpc.response(self.id, body, True), error.code)
 
-    def fail(self, outcome: wire.Outcome, reason: str, request_id: str) -> None:
+    def fail(self, outcome: Outcome, reason: str, request_id: str) -> None:
         """Tell the model what happened, and what it may do about it."""
         facts = {OUTCOME_KEY: outcome, "trunkline/request_id": request_id}
         text = advise(outcome, reason)

@@ -19,6 +19,7 @@ from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, wire
 from trunkline.core.jsonrpc import RpcError, field
 from trunkline.core.metrics import Sample
+from trunkline.core.outcomes import OUTCOME_KEY, Outcome
 from trunkline.core.seal import seal, unseal
 from trunkline.core.session import asking
 from trunkline.core.session.desk import INPUT_TIMEOUT
@@ -186,7 +187,7 @@ class Switchboard(Actor):
     def give_up(self, exchange: Exchange, reason: str) -> None:
         self.fail(exchange, "unknown" if self._recall(exchange) else "not_sent", reason)
 
-    def fail(self, exchange: Exchange, outcome: wire.Outcome, reason: str, why: str = "") -> None:
+    def fail(self, exchange: Exchange, outcome: Outcome, reason: str, why: str = "") -> None:
         """`why` makes it a denial in the audit; the caller is told only the reason."""
         kept = "the arguments do not fit" if reason.startswith(wire.BAD_ARGUMENTS) else reason
         request_id = self.record(exchange, "denied" if why else outcome, why or kept)
@@ -305,9 +306,7 @@ class Switchboard(Actor):
 
 
 def overloaded(cause: str) -> RpcError:
-    return RpcError(
-        jsonrpc.OVERLOADED, f"{cause} Try again shortly.", {"trunkline/outcome": "not_sent"}
-    )
+    return RpcError(jsonrpc.OVERLOADED, f"{cause} Try again shortly.", {OUTCOME_KEY: "not_sent"})
 
 
 def _size(exchange: Exchange, params: bytes) -> int:

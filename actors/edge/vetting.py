@@ -18,6 +18,7 @@ from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, revisions, topics, wire
 from trunkline.core.jsonrpc import Fields, RpcError, field, raw
 from trunkline.core.names import colon_name, safe_name
+from trunkline.core.outcomes import OUTCOME_KEY
 from trunkline.core.seal import seal, unseal
 from trunkline.core.session.desk import INPUT_TIMEOUT
 from trunkline.core.settings import Settings
@@ -128,7 +129,7 @@ class Confirmer:
         lacked = revisions.lacking(exchange.caller.capabilities, _ELICIT, {})
         if lacked and exchange.modern:
             self._board.record(exchange, "denied", f"confirm_tools: {_CANNOT_ASK}")
-            data = {"requiredCapabilities": lacked, "trunkline/outcome": "not_sent"}
+            data = {"requiredCapabilities": lacked, OUTCOME_KEY: "not_sent"}
             exchange.refuse(RpcError(jsonrpc.MISSING_CAPABILITY, _CANNOT_ASK, data))
         elif lacked:
             self._refuse(exchange, _CANNOT_ASK)

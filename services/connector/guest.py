@@ -10,6 +10,7 @@ from trunkline.actors.edge.announcer import Listener
 from trunkline.actors.edge.exchange import Client, Exchange
 from trunkline.core import jsonrpc, presence, quirks, screening
 from trunkline.core.jsonrpc import Message, RpcError
+from trunkline.core.outcomes import OUTCOME_KEY
 
 if TYPE_CHECKING:
     from trunkline.services.connector.hosted import HostedServer
@@ -78,7 +79,7 @@ class Guest:
         self.calls -= 1
         if data and not self.ended and not self._server.publish(self.topic, data):
             cause = f"The response has {len(data)} bytes, which is more than the broker takes."
-            error = RpcError(jsonrpc.NOT_COMPLETED, cause, {"trunkline/outcome": "unknown"})
+            error = RpcError(jsonrpc.NOT_COMPLETED, cause, {OUTCOME_KEY: "unknown"})
             request_id = bytes(jsonrpc.decode_fields(data)["id"])
             self._server.publish(self.topic, jsonrpc.response(request_id, error.body(), True))
 

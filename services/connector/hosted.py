@@ -15,6 +15,7 @@ from trunkline.core.gate.packets import PUBLISH, RETAIN, Publish
 from trunkline.core.grant import EVERYTHING
 from trunkline.core.jsonrpc import Message, RpcError
 from trunkline.core.lines import reply_id
+from trunkline.core.outcomes import OUTCOME_KEY
 from trunkline.core.principal import Principal
 from trunkline.core.topics import Kind, Topic
 from trunkline.net.scope import Scope
@@ -28,7 +29,7 @@ YIELDING_IDLE = 60.0  # With every place taken, a session this idle makes way fo
 SWEEP = 30.0
 UNVOUCHED = "mqtt-id:"  # No identity that the gate or a token gives starts so.
 
-_NOT_RUN = {"trunkline/outcome": "not_sent"}
+_NOT_RUN = {OUTCOME_KEY: "not_sent"}
 
 
 class HostedServer(Connection):

@@ -11,6 +11,7 @@ from trunkline.actors.edge.switchboard import Switchboard
 from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, wire
 from trunkline.core.jsonrpc import INVALID_REQUEST, RpcError
+from trunkline.core.outcomes import OUTCOME_KEY
 from trunkline.mesh.port import Peer
 from trunkline.net.scope import Action, Scope
 from trunkline.services.http.connection import JSON, Connection, Request
@@ -143,4 +144,4 @@ class LegacySse:
             connection.respond(posted.status, cors + (JSON if posted.body else b""), posted.body)
 
 
-_UNKNOWN = {"trunkline/outcome": "unknown"}
+_UNKNOWN = {OUTCOME_KEY: "unknown"}

@@ -14,12 +14,11 @@ from msgspec import Struct
 
 from trunkline.core.entries import Entry
 from trunkline.core.grant import Grant, Subject
+from trunkline.core.outcomes import Outcome
 
 VERSION = 1
 
 CONTEXT_KEY = "trunkline/context"  # In `_meta`. Edges remove a caller's own.
-
-Outcome = Literal["not_sent", "unknown"]
 
 
 class _Message(Struct, array_like=True, tag=True, gc=False):

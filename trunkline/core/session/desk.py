@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from trunkline.core import wire
 from trunkline.core.jsonrpc import INTERNAL_ERROR, RpcError
+from trunkline.core.outcomes import Outcome
 
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
@@ -96,7 +97,7 @@ class Desk:
         clock: Callable[[], float],
         later: Callable[[float, Callable[[], object]], Callable[[], object]],
         broadcast: Callable[[wire.Message], object],
-        fail: Callable[[Edge, wire.Call, wire.Outcome, str], object],
+        fail: Callable[[Edge, wire.Call, Outcome, str], object],
     ) -> None:
         self.source, self.clock, self.later, self.broadcast = source, clock, later, broadcast
         self.fail = fail
