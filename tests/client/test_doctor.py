@@ -9,7 +9,7 @@ from paho.mqtt.client import CallbackAPIVersion, Client, MQTTv5
 
 from tests.gate.certificates import Authority
 from tests.harness import Mosquitto, Tree, eventually, free_port
-from trunkline.cli.diagnose import broker, listeners, probe
+from trunkline.cli.diagnose import broker, probe
 from trunkline.core.settings import Settings
 from trunkline.demo import lamp
 from trunkline.services.gate.passwords import add_user
@@ -143,9 +143,3 @@ def test_a_broker_behind_tls(tmp_path):
         url = f"mqtts://127.0.0.1:{port}"
         assert "broker_cafile" in results(url)["broker"].fix
         assert results(url, broker_cafile=authority.file)["wills"].result == "ok"
-
-
-def test_a_public_url_with_no_tokens():
-    settings = Settings(public_url="https://mcp.example.com")
-    finding = next(listeners.public_url(settings))  # It comes before any connection.
-    assert (finding.result, "jwt_secret" in finding.fix) == ("failed", True)

@@ -332,11 +332,17 @@ class TestServersFile:
         ],
     )
     def test_the_entry_for_this_gateway_is_left_out(self, merged, entry, ours):
-        settings = merged({"gateway": entry}, 'public_url = "https://a.test"')
+        settings = merged({"gateway": entry}, 'public_url = "https://a.test"\nenable_auth = false')
         assert settings.refused_servers == {}
         assert ("gateway" not in settings.upstreams) == ours
 
 
 @pytest.mark.parametrize("url", ["http://mcp", "http://mcp/", "http://mcp/mcp"])
 def test_a_public_host_may_be_called_as_the_path_is(read, url):
-    assert read(f'public_url = "{url}"').endpoint_url == "http://mcp/mcp"
+    assert read(f'public_url = "{url}"\nenable_auth = false').endpoint_url == "http://mcp/mcp"
+
+
+def test_a_proxy_on_the_network_needs_tokens(read):
+    with pytest.raises(Exception, match=r"public_url.*mcp\.example\.com is open to the network"):
+        read('public_url = "https://mcp.example.com"')
+    assert read('public_url = "https://localhost:8443"').http_is_local

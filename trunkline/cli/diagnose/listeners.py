@@ -2,13 +2,11 @@
 
 import socket
 from collections.abc import Iterator
-from urllib.parse import urlsplit
 
 from trunkline.cli.client.gateway import Address, Failed, Gateway
 from trunkline.cli.client.options import Access
 from trunkline.cli.client.requests import listed_tools
 from trunkline.cli.diagnose import Finding
-from trunkline.core.addresses import is_loopback
 from trunkline.core.settings import Settings
 from trunkline.core.settings.http import reachable
 
@@ -40,11 +38,6 @@ def public_url(settings: Settings) -> Iterator[Finding]:
     if settings.public_url is None:
         return
     url = settings.endpoint_url
-    exposed = not is_loopback(urlsplit(url).hostname or "")
-    if exposed and settings.enable_auth is None and not settings.auth_enabled:
-        detail = f"tokens are off, so whoever reaches {url} may call every tool"
-        fix = "Set jwt_secret or jwks_url; or, if the proxy authenticates, enable_auth = false."
-        yield Finding("public_url", "failed", detail, fix)
     try:
         with Gateway(lambda: Address(url), PATIENCE).link() as link:
             link.send("OPTIONS", None, {})

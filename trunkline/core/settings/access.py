@@ -72,13 +72,15 @@ class AccessSettings(HttpSettings):
             _check_tokens(self)
         if self.auth_enabled:
             return
-        if self.enable_auth is None and not self.http_is_local:
-            raise SettingError(
-                "listening_address",
-                f"{self.listener.host} is open to the network, and nothing authenticates callers. "
-                f"Set jwt_secret ({MAKE_ONE}; `trunkline token` then makes tokens), or jwks_url "
-                "and jwt_audience. To let anybody call every tool, set enable_auth = false",
-            )
+        for key, host in self.http_hosts.items():
+            if self.enable_auth is None and not is_loopback(host):
+                raise SettingError(
+                    key,
+                    f"{host} is open to the network, and nothing authenticates callers. "
+                    f"Set jwt_secret ({MAKE_ONE}; `trunkline token` then makes tokens), or "
+                    "jwks_url and jwt_audience. To let anybody call every tool, or if a proxy "
+                    "authenticates them, set enable_auth = false",
+                )
         for key in "get_target_clientid_from", "get_tool_types_from":
             if getattr(self, key) == "jwt_claims":
                 raise SettingError(

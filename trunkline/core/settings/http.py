@@ -69,8 +69,14 @@ class HttpSettings:
         return self.public_base + self.listener.path
 
     @property
+    def http_hosts(self) -> dict[str, str]:
+        """Where callers reach us, by key. A proxy opens even a loopback listener."""
+        public = urlsplit(self.public_base).hostname or ""
+        return {"listening_address": self.listener.host, "public_url": public}
+
+    @property
     def http_is_local(self) -> bool:
-        return is_loopback(self.listener.host)
+        return all(map(is_loopback, self.http_hosts.values()))
 
     def check(self) -> None:
         _check_url("listening_address", self.listening_address)
