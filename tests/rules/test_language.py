@@ -55,7 +55,6 @@ def holds(where, fields=FIELDS):
         "claims.ids[1] = 1 and claims.ids[-1] = 2 and is_null(claims.ids[0])",
         "is_null(claims.ids[3]) and is_null(username.x) and is_null(username[1])",
         "mcp_meta.end = 'x' and mcp_meta.1 = 'one'",
-        "nothing = mcp_meta.nothing",
         "is_not_null(mcp_meta.none) and is_null_var(mcp_meta.none) and is_not_null_var(order)",
         "strlen('it''s') = 4 and '--' = concat('-', '-') -- a remark",
         "upper(username) = 'USER-1' and LOWER('É') = 'é' and trim(' a\t') = 'a'",
@@ -109,6 +108,8 @@ def test_false(where):
 @pytest.mark.parametrize(
     "where",
     [
+        "nothing = mcp_meta.nothing",
+        "nothing >= mcp_meta.none",
         "username > 5",
         "not username > 5",
         "username > 5 or true",

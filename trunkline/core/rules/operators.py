@@ -29,8 +29,14 @@ COMPARISONS: dict[str, Binary] = {
 
 def compare(symbol: str, left: Any, right: Any) -> bool:
     absent = (left is MISSING or left is None) + (right is MISSING or right is None)
+    if absent == 2 and symbol in (
+        "=",
+        "<=",
+        ">=",
+    ):  # True in EMQX, which admits whoever has neither.
+        raise Unevaluable(f"both sides of {symbol} are missing; use is_null to test for that")
     if absent:
-        return absent == 2 and symbol in ("=", "<=", ">=")
+        return False
     kinds = {type(left), type(right)}
     if kinds == {str}:
         return bool(COMPARISONS[symbol](left, right))
