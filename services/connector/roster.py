@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import replace
 
-from trunkline.core import presence, quirks
+from trunkline.core import quirks
 from trunkline.core.catalogue import Catalogue, device_key
 from trunkline.core.entries import Device, Entry
 from trunkline.core.presence import Presence
@@ -61,8 +61,7 @@ class Roster:
 
     def announce(self, key: Key, said: Presence, announced: float) -> Record:
         """Add or update a device. Raises ValueError if its tools are past a limit."""
-        roles = presence.roles(said.rbac)
-        entry = Device(*key, "", said.description, said.meta, roles, announced)
+        entry = Device(*key, "", said.description, said.meta, said.rbac, announced)
         record = self.records.get(key) or Record(entry)
         stock = None
         if said.tools and said.tools != record.tools:

@@ -343,6 +343,6 @@ def test_a_public_host_may_be_called_as_the_path_is(read, url):
 
 
 def test_a_proxy_on_the_network_needs_tokens(read):
-    with pytest.raises(Exception, match=r"public_url.*mcp\.example\.com is open to the network"):
+    with pytest.raises(SettingError, match=r"public_url.*mcp\.example\.com is open to the network"):
         read('public_url = "https://mcp.example.com"')
     assert read('public_url = "https://localhost:8443"').http_is_local

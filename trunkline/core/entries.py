@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from trunkline.core import jsonrpc
+from trunkline.core import jsonrpc, presence
 from trunkline.core.roles import Role
 
 
@@ -52,10 +52,14 @@ class Device(_Entry, frozen=True, dict=True, gc=True):
     listing: str = ""  # Empty until its own tools are known.
     description: str = ""
     meta: bytes = b"{}"  # Presence metadata, less `tools` and `rbac`.
-    roles: tuple[Role, ...] = ()
+    rbac: bytes = b""
     announced: float = 0.0  # Unix time; the newest device's tools stand for its type.
     # The registry keeps a device that has left as "offline" for `type_linger`.
     state: Literal["online", "unreachable", "offline"] = "online"
+
+    @cached_property
+    def roles(self) -> tuple[Role, ...]:
+        return presence.roles(self.rbac)
 
     @cached_property
     def words(self) -> str:

@@ -46,6 +46,7 @@ def read(payload: bytes) -> Presence:
 
 @lru_cache(maxsize=256)
 def roles(rbac: bytes) -> tuple[Role, ...]:
+    """Devices with the same firmware share one copy."""
     try:
         return read_roles(jsonrpc.decode(rbac or jsonrpc.NULL))
     except jsonrpc.BAD_JSON:

@@ -3,10 +3,10 @@
 import msgspec
 from msgspec import Raw, Struct
 
-from trunkline.core import jsonrpc
+from trunkline.core import jsonrpc, presence
 from trunkline.core.jsonrpc import Fields
 from trunkline.core.presence import DISCONNECTED
-from trunkline.core.roles import Role, read_roles
+from trunkline.core.roles import Role
 
 _ALWAYS_ALLOWED = DISCONNECTED, "notifications/cancelled"  # These only ever stop things.
 # The parameter that names what a method acts on.
@@ -159,9 +159,12 @@ class Presence:
             self._params = jsonrpc.decode_fields(_member(self._fields, "params", b"{}"))
             self.meta = jsonrpc.decode_fields(_member(self._params, "meta", b"{}"))
             description = _decode_text(_member(self._params, "description", b'""'))
-            self.roles = read_roles(jsonrpc.decode(_member(self.meta, "rbac", b"{}")))
         except jsonrpc.BAD_JSON as error:
             raise Denied(f"the presence message is malformed ({error})") from None
+        rbac = bytes(self.meta.get("rbac", b""))
+        if len(rbac) > presence.MAX_RBAC:
+            raise Denied(f"the presence message's rbac is over {presence.MAX_RBAC >> 10} KiB")
+        self.roles = presence.roles(rbac)
         # Some clients take the name from here, so it must be the topic's.
         self._completed = {"server_name": name, "description": description, "meta": self.meta}
 

@@ -33,7 +33,7 @@ def compare(symbol: str, left: Any, right: Any) -> bool:
         "=",
         "<=",
         ">=",
-    ):  # True in EMQX, which admits whoever has neither.
+    ):  # EMQX says true, and lets the caller in.
         raise Unevaluable(f"both sides of {symbol} are missing; use is_null to test for that")
     if absent:
         return False
