@@ -18,6 +18,7 @@ from trunkline.core.session.survey import make_listing
 MAX_TOOLS = 1024  # Of one device.
 MAX_DEVICE_BYTES = 2 * 2**20  # Of one device's lists.
 MAX_FLEET_BYTES = 256 * 2**20  # Of all the distinct lists.
+MAX_SPARES, MAX_SPARE_BYTES = 256, 16 * 2**20
 
 Lists = tuple[tuple[str, bytes], ...]  # Each list method, with its items as a JSON array.
 
@@ -51,6 +52,8 @@ class Listings:
         self._stocks: dict[Hashable, Stock] = {}
         self._digests: Counter[str] = Counter()
         self._bytes = 0
+        # Released of late. A returning fleet takes and releases each stock once for every device.
+        self._spares: dict[Hashable, Stock] = {}
 
     def take(self, lists: Lists, hello: bytes = b"{}", dialect: Dialect = BASIC) -> Stock:
         """Raises ValueError if the lists are past a limit."""
@@ -63,7 +66,8 @@ class Listings:
             if self._bytes + size > MAX_FLEET_BYTES:
                 raise ValueError(f"the fleet's lists are larger than {MAX_FLEET_BYTES >> 20} MiB")
             try:
-                stock = Stock(_admit(lists, hello, dialect), source, lists)
+                spare = self._spares.pop(source, None)
+                stock = spare or Stock(_admit(lists, hello, dialect), source, lists)
             except RecursionError:
                 raise ValueError("its lists are nested too deeply") from None
         return self._hold(stock)
@@ -83,6 +87,14 @@ class Listings:
             if not self._digests[stock.digest]:
                 del self._digests[stock.digest]
                 self._publish(listing_key(stock.digest), None)
+            if stock.lists:
+                self._keep_spare(stock)
+
+    def _keep_spare(self, stock: Stock) -> None:
+        spares = self._spares
+        spares[stock.source] = stock
+        while len(spares) > MAX_SPARES or sum(s.size for s in spares.values()) > MAX_SPARE_BYTES:
+            del spares[next(iter(spares))]
 
     def _hold(self, stock: Stock) -> Stock:
         if not stock.users:

@@ -247,3 +247,18 @@ def test_bad_settings_are_named(values, key):
     with pytest.raises(SettingError) as caught:
         Settings(**values).check()
     assert caught.value.key == key and "hunter2" not in str(caught.value)
+
+
+def test_a_list_that_was_just_released_is_not_checked_again():
+    stocks = listings.Listings(lambda *_: None)
+
+    def take_and_release(name):
+        stock = stocks.take((("tools/list", b'[{"name":"%d"}]' % name),))
+        stocks.release(stock)
+        return stock
+
+    first = take_and_release(0)
+    assert take_and_release(0) is first
+    for name in range(1, listings.MAX_SPARES + 1):
+        take_and_release(name)
+    assert take_and_release(0) is not first
