@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from operator import attrgetter
 from typing import Annotated, Any
 
 import msgspec
@@ -100,16 +101,17 @@ def _matching(view: View, wanted: FindDevices) -> Iterator[Device]:
         if name < first_type or not _is_type(name, wanted.type):
             continue
         devices = view.catalogue.devices[name]
-        ids: Iterable[str] = devices.keys() & {wanted.id} if wanted.id else sorted(devices)
+        found: Iterable[Device] = devices.values()
+        if wanted.id:
+            found = [devices[wanted.id]] if wanted.id in devices else []
         if name == first_type:
-            ids = [device_id for device_id in ids if device_id >= first_id]
-        found = [devices[device_id] for device_id in ids]
+            found = [device for device in found if device.id >= first_id]
         for word in words:
             if word not in name.lower():
                 found = [device for device in found if word in device.words]
         for key, value in wanted.meta.items():
             found = [device for device in found if device.metadata.get(key) == value]
-        for device in found:
+        for device in sorted(found, key=attrgetter("id")):
             if device.state != "offline" and view.role_on(name, device.id, device.roles):
                 yield device
 
