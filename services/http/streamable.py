@@ -11,13 +11,11 @@ from trunkline.actors.edge.announcer import Announcer, Listener
 from trunkline.actors.edge.dispatcher import Dispatcher
 from trunkline.actors.edge.exchange import Exchange, Sink
 from trunkline.core import greeting, jsonrpc, revisions, screening
-from trunkline.core.jsonrpc import INVALID_REQUEST, RpcError
+from trunkline.core.jsonrpc import INVALID_REQUEST, MAX_BATCH, RpcError
 from trunkline.core.revisions import MODERN
 from trunkline.services.http.connection import Connection, Request
 from trunkline.services.http.sinks import Batch, Response, refuse
 from trunkline.services.http.visit import Ticket, Tickets, Visit, new_session
-
-MAX_BATCH = 128
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 is_batch = re.compile(rb"\s*\[").match

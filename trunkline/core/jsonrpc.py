@@ -27,6 +27,8 @@ NOT_COMPLETED = -31000
 DENIED = -31001
 OVERLOADED = -31002
 
+MAX_BATCH = 128
+
 NULL = b"null"
 ABSENT = Raw()
 
@@ -98,6 +100,12 @@ def _id_in(data: bytes) -> bytes:
     except BAD_JSON:
         return NULL
     return found if is_id(found) else NULL
+
+
+def batch(data: bytes) -> list[bytes]:
+    """The messages of a batch. Empty if it is not one, or is too long."""
+    items = field({"": Raw(data)}, "", list[Fields]) or []
+    return [encode(item) for item in items] if len(items) <= MAX_BATCH else []
 
 
 def is_id(encoded: bytes) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from math import inf
 from typing import Any, ClassVar, Literal
 
 from msgspec import Raw
@@ -22,6 +23,7 @@ MAX_WAITING = 2048  # Calls that a session holds while its server cannot take th
 MAX_WAITING_BYTES = 128 * 2**20
 REQUEST_TIMEOUT = 30.0
 GHOST_TIME = 60.0  # How long a call that we gave up may still be the cause of a server's message.
+LATE_TIME = 10.0  # And one that has ended, if it was of another identity.
 
 CLIENT_INFO = jsonrpc.encode({"name": "trunkline", "version": __version__})
 _TRUE, _INPUT_REQUIRED = Raw(b"true"), raw("input_required")
@@ -63,6 +65,8 @@ class Session(ABC):
         self.watching = Watching(self)
         self._waiting: deque[Job] = deque()
         self._waiting_bytes = 0
+        # Whose call ended last and when, and when the last call of anyone else did.
+        self._ended: tuple[str | None, float, float] = None, -inf, -inf
 
     # The transport's part.
 
@@ -160,6 +164,11 @@ class Session(ABC):
         try:
             message = jsonrpc.parse(data)
         except jsonrpc.RpcError as error:
+            batch = jsonrpc.batch(data) if self.version == "2025-03-26" else []
+            if batch:
+                for item in batch:
+                    self.receive(item, cause)
+                return
             if isinstance(data, Clipped):
                 error.message = "It is larger than max_message_size"
             wire_id = reply_id(data) or (b"" if b'"method"' in data else cause or error.request_id)
@@ -253,6 +262,9 @@ class Session(ABC):
             self._waiting_bytes -= len(job.call.params)
         if job.inputs is not None:
             job.inputs.abandon()
+        if job.sent and job.call.request_id:
+            identity = job.call.caller.identity
+            self._ended = identity, self.desk.clock(), self._last_other(identity)
         return True
 
     def fail(self, job: Job, reason: str) -> None:
@@ -349,12 +361,19 @@ class Session(ABC):
         callers = [job.call.caller for job in jobs] + [ghost[1] for ghost in self.ghosts.values()]
         if not jobs or len({caller.identity for caller in callers}) > 1:
             return None
+        if now < self._last_other(callers[0].identity) + LATE_TIME:
+            return None
         if len({caller.session for caller in callers} - {""}) > 1:
             return None
         active = [job for job in jobs if not isinstance(job.edge, Local)] or jobs
         if len(active) > 1 and not all(job.call.caller.session for job in active):
             return None
         return active[-1]
+
+    def _last_other(self, identity: str) -> float:
+        """When a call of any other identity last ended."""
+        whose, when, earlier = self._ended
+        return earlier if whose == identity else when
 
     def learn(self, version: str, hello: Fields) -> None:
         """The handshake has succeeded."""
