@@ -186,7 +186,7 @@ class ClientGuard(Guard):
 
     def _end_call(self, call: tuple[str, bytes], outcome: str) -> None:
         event, began = self._calls.pop(call)
-        event.outcome, event.ms = outcome, round((self.site.clock() - began) * 1000, 3)
+        event.outcome, event.ms = outcome, int((self.site.clock() - began) * 1e6) / 1000
         self.site.report(event)
 
     def _filter(self, message: Publish, topic: Topic) -> None:

@@ -102,9 +102,10 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     value = low & 0x7F
     for shift in 7, 14, 21:
         at += 1
-        value |= (data[at] & 0x7F) << shift
-        if data[at] < 0x80:
-            return value, at + 1
+        digit = data[at]
+        if digit < 0x80:
+            return value | digit << shift, at + 1
+        value |= (digit & 0x7F) << shift
     raise Refusal(Reason.MALFORMED, "a length runs over four bytes")
 
 

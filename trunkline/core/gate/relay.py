@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from trunkline.core.gate import acl, due, messages, packets
 from trunkline.core.gate.guard import Diverted, Guard, read_topic
 from trunkline.core.gate.messages import Denied
@@ -139,7 +141,7 @@ class Relay:
         if self.guard is None:
             return b""
         message = packets.read_publish(frame[0], frame[1], topic)
-        deadline = due.take(message)
+        as_read, deadline = replace(message), due.take(message)
         if deadline is not None and deadline <= self._site.clock():
             return b""
         try:
@@ -149,7 +151,7 @@ class Relay:
                 to_broker.append(denial.answer.write())
             return b""
         self.credit += DELIVERY_CREDIT
-        data = message.write()
+        data = frame[0] if message == as_read else message.write()
         if deadline is not None:
             data = due.Call(data)
             data.deadline = deadline
@@ -165,6 +167,7 @@ class Relay:
                     raise Denied(self.barred)
                 side = acl.side_of(read_topic(topic), self.caller.client_id, publishes=True)
                 raise NeedsGuard(side)
+            as_read = replace(message)
             self.guard.publish(message)
         except Denied as denial:
             self._deny("publish", topic, str(denial), message.payload if message else b"")
@@ -178,7 +181,7 @@ class Relay:
                 self.guard.omitted = b""
                 self._own_subscriptions += 1
             self.credit -= PRESENCE_COST if message.first & packets.RETAIN else MESSAGE_COST
-            to_broker.append(message.write())
+            to_broker.append(frame[0] if message == as_read else message.write())
 
     def _subscribe(self, frame: Frame, to_broker: list[bytes], to_client: list[bytes]) -> None:
         head, filters = self._read_filters(frame, options=1)
