@@ -77,7 +77,7 @@ class Audit(Actor):
 
     def _flush(self) -> None:
         lines, self._pending = self._pending, []
-        now = round(time.time(), 3)
+        now = int(time.time() * 1000) / 1000
         for line in lines:
             line.time = now
             server = line.server

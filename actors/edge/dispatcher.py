@@ -160,7 +160,8 @@ class Dispatcher(Actor):
             exchange.server, exchange.target = error.server, error.target
             board.fail(exchange, "not_sent", str(error), error.why)
             return
-        shelf, exchange.target, exchange.name = destination
+        shelf = destination.shelf
+        exchange.target, exchange.name = destination.target, destination.name
         exchange.server = shelf.server
         exchange.owner = routing.owner(view, destination, exchange.caller.identity)
         if method != "tools/call":

@@ -162,7 +162,7 @@ class Pool:
 
 def _audience(slot: Slot) -> str:
     """A session's id is a credential of sorts, so it is not shown."""
-    identity, session, _ = slot.seat
+    identity, session = slot.seat.identity, slot.seat.session
     if not slot.used:
         return "nobody yet"
     who = "everybody" if identity is None else identity or "anonymous"

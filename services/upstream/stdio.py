@@ -129,7 +129,7 @@ class StdioInstance(Instance):
             data = b"\n".join([*lines, b""])
             sent = self._put(data)
             if full := sent < len(data):
-                self._keep_unwritten(batch, sent)
+                self._keep_unwritten(batch, memoryview(data)[sent:], sent)
         if full and not self._unblock and self._stdin is not None:
             self._unblock = self.scope.watch(self._stdin, WRITE, self._write)
         elif not full:
@@ -145,13 +145,15 @@ class StdioInstance(Instance):
             self._give_up_on_pipes("It closed its input.")
             return 0
 
-    def _keep_unwritten(self, batch: list[tuple[bytes, Job | None]], sent: int) -> None:
+    def _keep_unwritten(
+        self, batch: list[tuple[bytes, Job | None]], rest: memoryview, sent: int
+    ) -> None:
         calls = []
         for line, job in batch:
             if job and not job.wire_id:
                 continue
             if 0 < sent <= len(line):
-                self._rest = memoryview(line + b"\n")[sent:]
+                self._rest = rest[: len(line) + 1 - sent]
                 self._rest_id = job.wire_id if job else b""
             elif sent <= 0 and job and job.call.request_id:
                 calls.append(job)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from msgspec import Struct
+
 from trunkline.core import revisions, wire
 from trunkline.core.revisions import MODERN
 
@@ -14,7 +16,7 @@ OWN_IDLE, OTHERS_IDLE = 5.0, 60.0
 _NOTHING = b"{}"
 
 
-class Seat(NamedTuple):
+class Seat(Struct, frozen=True, gc=False):
     """Whom an instance serves."""
 
     identity: str | None  # None: everybody.

@@ -29,6 +29,7 @@ OVERLOADED = -31002
 
 MAX_BATCH = 128
 
+CR, LF = b"\r\n"  # As numbers, which `in` looks for ten times as fast.
 NULL = b"null"
 ABSENT = Raw()
 
@@ -137,7 +138,7 @@ def with_member(encoded_object: bytes, key: bytes, value: bytes) -> bytes:
 
 def one_line(data: bytes) -> bytes:
     """Fit JSON on one line. A raw line break in valid JSON can only be white space."""
-    return data.translate(None, b"\r\n") if b"\n" in data or b"\r" in data else data
+    return data.translate(None, b"\r\n") if LF in data or CR in data else data
 
 
 def request(request_id: bytes, method: str, params: bytes) -> bytes:

@@ -2,6 +2,8 @@
 
 import re
 
+from trunkline.core.jsonrpc import LF
+
 _END = 256  # What is kept of each end of something too long.
 
 _ID, _VERSION = rb'"id"\s*:\s*(\d+|"[^"\\]*")\s*', rb'"jsonrpc"\s*:\s*"2.0"\s*'
@@ -46,7 +48,7 @@ class Lines:
     def feed(self, data: bytes) -> list[bytes]:
         """The lines that `data` completes, without their LF. One past the limit is Clipped."""
         partial = self._partial
-        if b"\n" not in data:
+        if LF not in data:
             partial.add(data)
             return []
         *lines, rest = data.split(b"\n")

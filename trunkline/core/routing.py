@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from trunkline.core import jsonrpc, topics, uris
 from trunkline.core.catalogue import Route
@@ -18,7 +19,7 @@ _WHERE = {
 }
 
 
-class Destination(NamedTuple):
+class Destination(Struct, frozen=True, gc=False):
     shelf: Shelf
     target: str  # Empty for a hosted server.
     name: str  # The server's own name for the tool, prompt or resource.

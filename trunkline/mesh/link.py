@@ -93,7 +93,7 @@ class Link:
                 self._reset()
 
     def _read(self) -> None:
-        frame = wire.unpack(self._channel.receive())
+        frame = self._channel.receive_frame()
         self._silent, self._heard = 0, frame.clock
         if self._remote:
             offset = frame.clock - time.monotonic()

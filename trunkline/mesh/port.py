@@ -95,9 +95,9 @@ class Port:
         self._channel.socket.linger = 500
 
     def _read(self) -> None:
-        route, data = self._channel.receive(), self._channel.receive()
+        route = self._channel.receive()
         try:
-            frame = wire.unpack(data)
+            frame = self._channel.receive_frame()
         except msgspec.DecodeError as error:
             log.error("unreadable frame: is a process of another version running?", cause=error)
             return

@@ -7,6 +7,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
+from trunkline.core import wire
 from trunkline.mesh.home import Home
 from trunkline.net.scope import READ, Scope
 
@@ -54,6 +55,10 @@ class Channel:
     def receive(self) -> bytes:
         data: bytes = _backend.recv(self.socket, _NOBLOCK)
         return data
+
+    def receive_frame(self) -> wire.Frame:
+        """Raises msgspec.DecodeError."""
+        return wire.unpack(_backend.recv(self.socket, _NOBLOCK, False))  # False: without a copy.
 
     def send(self, data: bytes, route: bytes = b"") -> bool:
         """False if the other side is gone, or is too far behind."""
