@@ -11,7 +11,7 @@ from benchmarks.bench import Bench
 from benchmarks.echo.fleet import TOOLS, TYPES, device_id, presence
 from benchmarks.load.drive import await_reply, dial, drive
 from benchmarks.load.streamable import HttpLane
-from benchmarks.load.work import CallError, Listings
+from benchmarks.load.work import CallError, Echoes, Listings
 from benchmarks.programs import Broker, Counterpart, Trunkline
 from benchmarks.results import Figure, at_least, at_most, compare
 from benchmarks.rows.commands import console_data, timed
@@ -51,12 +51,12 @@ def _await_listed(gateway: Trunkline, count: int) -> float:
 
 
 def _growth(bench: Bench, gateway: Trunkline, before: dict[str, float], count: int) -> float:
-    """KiB a device."""
+    """KiB a device, in Trunkline's own processes. Mosquitto's is in the note."""
     sizes = usage.pss(gateway.roots)
     grown = {name: (size - before.get(name, 0)) * 1024 / count for name, size in sizes.items()}
     parts = ", ".join(f"{name} {size:.1f}" for name, size in sorted(grown.items()))
     bench.outcome.notes.append(f"KiB a device at {count:,}: {parts}")
-    return sum(grown.values())
+    return sum(grown.values()) - grown["broker"]
 
 
 def _own_broker(bench: Bench) -> tuple[Broker, dict[str, Any]]:
@@ -75,13 +75,17 @@ def _fleet(bench: Bench, count: int, direct: bool) -> Generator[Figure, None, fl
     lanes = bench.lanes(lambda: HttpLane(gateway.port))
     everyone = device_calls(range(count))
 
-    def call_each() -> bool:
-        if errors := drive(lanes, everyone, calls=count).errors:
+    def call_each(work: Echoes = everyone, calls: int = count) -> bool:
+        if errors := drive(lanes, work, calls=calls).errors:
             raise CallError(next(iter(errors)))
         return True
 
+    port = broker.port if broker else gateway.mqtt_port
+    with bench.part():  # The first device loads code, which is no cost of each.
+        bench.counterpart("fleet", 1, port=port)
+        gateway.until(partial(call_each, device_calls(range(1)), 1))
     before = usage.pss(gateway.roots)
-    devices = Counterpart("fleet", count, port=broker.port if broker else gateway.mqtt_port)
+    devices = Counterpart("fleet", count, port=port)
     bench.keep(devices)
     devices.expect("starting")
     begin = time.perf_counter()
@@ -159,7 +163,7 @@ def fleet(bench: Bench) -> Iterator[Figure]:
 
 
 def direct(bench: Bench) -> Iterator[Figure]:
-    """Fleets connected straight to the user's Mosquitto, whose CPU time and memory are counted."""
+    """Fleets connected straight to the user's Mosquitto, whose CPU time is counted."""
     return _fleets(bench, direct=True)
 
 

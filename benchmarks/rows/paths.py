@@ -80,6 +80,8 @@ def device(bench: Bench) -> Iterator[Figure]:
     gateway.until(HttpLane(gateway.port).tool)
     ours, peer = bench.against_stdio_peers(bench.http(gateway, work=device_calls(range(1))))
     yield compare("HTTP→device", "rate", ours, peer, at_least(2))
+    costs = [run.cpu_by_process["gate"] / 2 for run in ours.runs]  # The request and the reply.
+    yield Figure("HTTP→device, the gate's CPU a packet", "µs", costs, at_most(15))
 
 
 def mqtt(bench: Bench) -> Iterator[Figure]:
