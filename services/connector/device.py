@@ -34,6 +34,10 @@ _NO_ARGUMENTS = b"{}"
 class DeviceSession(Session):
     """Calls wait in it from the start; they go out once `begin` has led to the device's tools."""
 
+    __slots__ = (
+        "_credit", "_credited", "_fleet", "_link", "_silent_since", "_stock", "_surveying",
+        "_unexplained", "_window", "cid", "dialect", "key", "record", "stale", "topic",
+    )  # fmt: skip
     id_format = quirks.ID_FORMAT
 
     def __init__(self, fleet: Fleet, key: Key) -> None:

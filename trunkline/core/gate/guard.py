@@ -9,7 +9,7 @@ from trunkline.core.gate.messages import Denied
 from trunkline.core.gate.packets import Properties, Publish, Reason, Refusal
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
-from trunkline.core.topics import Topic
+from trunkline.core.topics import Kind, Topic
 
 MAX_ROUTES = 256  # Verdicts remembered for one connection, in each direction.
 # On the replies of a device whose CONNECT had no component type, for its client's guard, which may
@@ -178,7 +178,8 @@ def read_topic(encoded: bytes, prefix: bytes = topics.PREFIX.encode()) -> Topic:
 
 
 def _remember(routes: dict[bytes, Route], key: bytes, route: Route) -> Route:
-    if len(routes) >= MAX_ROUTES:
-        routes.clear()
-    routes[key] = route
+    if route.topic.kind is Kind.RPC:  # The other topics are seldom used twice.
+        if len(routes) >= MAX_ROUTES:
+            routes.clear()
+        routes[key] = route
     return route

@@ -42,8 +42,13 @@ class Session(ABC):
     Calls wait here, where their deadlines are watched, until the transport can take them at once.
     """
 
+    __slots__ = (
+        "_ended", "_waiting", "_waiting_bytes", "capabilities", "closed", "declared", "desk",
+        "ghosts", "heard", "hello", "identity", "jobs", "label", "last_used", "log_level",
+        "offered_version", "ready", "running", "server", "signature", "sole_session", "target",
+        "version", "watching",
+    )  # fmt: skip
     id_format: ClassVar[bytes] = b"%d"
-    offered_version: str = revisions.LATEST_LEGACY
 
     def __init__(self, desk: Desk, server: str, target: str = "") -> None:
         self.desk, self.server, self.target = desk, server, target
@@ -51,7 +56,7 @@ class Session(ABC):
         self.identity: str | None = None  # Set if it serves this identity alone.
         self.sole_session: str | None = None  # Set if it serves this client alone.
         self.ready = self.closed = False
-        self.version = self.offered_version
+        self.version = self.offered_version = revisions.LATEST_LEGACY
         self.hello: Fields = {}  # serverInfo, capabilities and instructions.
         self.capabilities: dict[str, Any] = {}
         self.declared = b"{}"  # The capabilities that we declared to it.
