@@ -1,4 +1,7 @@
-"""Every configuration key, with its type and default. Each module here is one area."""
+"""Every configuration key, with its type and default. Each module here is one area.
+
+Only `Settings` is ever made, so the areas go without generated methods, which slow each start.
+"""
 
 from dataclasses import dataclass
 

@@ -26,7 +26,7 @@ class RuleFile:
     deny_if_no_match: bool = True
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class AccessSettings(HttpSettings):
     enable_auth: bool | None = None
     jwt_secret: Secret | None = None

@@ -11,7 +11,7 @@ from trunkline.core.settings.node import NodeSettings
 _FILTER = re.compile(r"((\+|[^/+#\x00-\x1f]*)/)*(\+|#|[^/+#\x00-\x1f]+)")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class FleetSettings(NodeSettings):
     broker_url: tuple[Secret, ...] | None = None  # One address, or several to fail over between.
     broker_cafile: Path | None = None

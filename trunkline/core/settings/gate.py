@@ -12,7 +12,7 @@ from trunkline.core.settings.http import reachable
 from trunkline.core.settings.kinds import Duration, SettingError
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class GateSettings(AccessSettings, FleetSettings):
     mqtt_address: str | None = "mqtt://127.0.0.1:1883"
     mqtt_extra_addresses: tuple[str, ...] = ()

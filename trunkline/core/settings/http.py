@@ -19,7 +19,7 @@ class Listener(NamedTuple):
     path: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class HttpSettings:
     listening_address: str = "http://127.0.0.1:9998/mcp"
     sse_path: str = "/sse"

@@ -11,7 +11,7 @@ from trunkline.core.settings.strength import check_secret
 _NO_KEY = {"key": False}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class NodeSettings:
     # Set by the loader.
     config_file: Path | None = field(default=None, metadata=_NO_KEY)

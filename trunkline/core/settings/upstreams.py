@@ -154,7 +154,7 @@ class ToolModules(Upstream):
     env: dict[str, Secret] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, init=False, repr=False, eq=False)
 class UpstreamSettings(NodeSettings):
     stdio_servers: dict[str, StdioServer] = field(default_factory=dict)
     http_servers: dict[str, HttpServer] = field(default_factory=dict)
