@@ -1,6 +1,7 @@
 """What one caller or device may do. The rules make a grant; gate and front ends enforce it."""
 
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -28,9 +29,7 @@ class Grant(Struct, frozen=True, array_like=True, cache_hash=True):
 
     def reaches(self, server_name: str) -> bool:
         """Whether the server name passes the filters."""
-        return not self.refusal and (
-            self.filters is None or any(matches(pattern, server_name) for pattern in self.filters)
-        )
+        return not self.refusal and (self.filters is None or _passes(self, server_name))
 
     def allows_target(self, device_id: str) -> bool:
         return self.targets is None or any(fnmatchcase(device_id, glob) for glob in self.targets)
@@ -39,11 +38,22 @@ class Grant(Struct, frozen=True, array_like=True, cache_hash=True):
         """The caller's role among those that the server defines. None: it may not use it."""
         if not self.reaches(server_name):
             return None
-        if self.roles is None:
-            return UNRESTRICTED
-        wanted = next((role for name, role in self.roles if name == server_name), None)
-        otherwise = UNRESTRICTED if self.role_optional else None
-        return next((role for role in defined if role.name == wanted), otherwise)
+        return UNRESTRICTED if self.roles is None else _role(self, server_name, defined)
+
+
+# Asked for every message. Their arguments cannot change, so no answer goes stale.
+
+
+@lru_cache(maxsize=1024)
+def _passes(grant: Grant, server_name: str) -> bool:
+    return any(matches(pattern, server_name) for pattern in grant.filters or ())
+
+
+@lru_cache(maxsize=1024)
+def _role(grant: Grant, server_name: str, defined: tuple[Role, ...]) -> Role | None:
+    wanted = next((role for name, role in grant.roles or () if name == server_name), None)
+    otherwise = UNRESTRICTED if grant.role_optional else None
+    return next((role for role in defined if role.name == wanted), otherwise)
 
 
 EVERYTHING = Grant()
