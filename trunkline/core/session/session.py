@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
 from math import inf
 from typing import Any, ClassVar, Literal
@@ -68,7 +67,7 @@ class Session(ABC):
         self.running: dict[bytes, Job] = {}  # By wire id.
         self.ghosts: dict[bytes, tuple[float, wire.Caller]] = {}
         self.watching = Watching(self)
-        self._waiting: deque[Job] = deque()
+        self._waiting: list[Job] = []  # An empty deque would cost each device 700 bytes.
         self._waiting_bytes = 0
         # Whose call ended last and when, and when the last call of anyone else did.
         self._ended: tuple[str | None, float, float] = None, -inf, -inf
@@ -157,7 +156,7 @@ class Session(ABC):
     def flush(self) -> None:
         """Send the waiting calls that the transport can take now."""
         while self._waiting and self.ready and self.can_send():
-            job = self._waiting.popleft()
+            job = self._waiting.pop(0)
             self._waiting_bytes -= len(job.call.params)
             self.send(job)
 
@@ -201,7 +200,7 @@ class Session(ABC):
         if job.wire_id:
             del self.running[job.wire_id]
             job.wire_id, job.sent = b"", job.inputs is not None
-            self._waiting.appendleft(job)
+            self._waiting.insert(0, job)
             self._waiting_bytes += len(job.call.params)
 
     def close(self, reason: str) -> list[Job]:
@@ -209,7 +208,7 @@ class Session(ABC):
         self.closed, self.ready = True, False
         self.watching.stop()
         unsent = [job for job in self._waiting if not job.sent and job.call.request_id]
-        self._waiting, self._waiting_bytes = deque(), 0
+        self._waiting, self._waiting_bytes = [], 0
         for job in self.jobs.keys() - unsent:
             self.fail(job, reason)
         for handle in [h for h, q in self.desk.questions.items() if q.session is self]:
