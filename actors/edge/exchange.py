@@ -105,6 +105,7 @@ class Exchange:
         "on_cancel",
         "owner",
         "params",
+        "request_id",
         "rewrite",
         "server",
         "sink",
@@ -128,6 +129,7 @@ class Exchange:
         self.id, self.method, self.params, self.meta = request_id, method, params, meta
         self.done = False
         self.number = self.size = 0  # Set by the switchboard.
+        self.request_id = ""  # Ours, for the logs.
         self.started = 0.0
         self.deadline = inf  # Monotonic. A transport that knows an earlier one may set it.
         self.mirrored: dict[bytes, bytes] | None = None  # Headers that must repeat the body.

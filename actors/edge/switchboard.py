@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -53,7 +53,7 @@ class Switchboard(Actor):
         self._prefix = secrets.token_hex(4)
         self._key = self.process.home.key("ask")
         self._sent: dict[str, set[int]] = {}  # By owner.
-        self._by_identity: Counter[str] = Counter()
+        self._by_identity: defaultdict[str, int] = defaultdict(int)
         self._bytes = 0
         self._tracer: Tracer | None = None
         if self.process.settings.otel_endpoint:
@@ -108,7 +108,7 @@ class Switchboard(Actor):
         limit, identity = self.process.settings.max_calls_in_flight, exchange.caller.identity
         if len(self.exchanges) * 2 >= limit and (
             len(self.exchanges) >= limit
-            or (identity and self._by_identity[identity] * 2 >= limit)
+            or (identity and self._by_identity.get(identity, 0) * 2 >= limit)
             or len(self._sent.get(exchange.owner, ())) * 4 >= limit * 3
         ):
             raise overloaded("Too many calls are in flight.")
@@ -118,8 +118,10 @@ class Switchboard(Actor):
         ):
             raise overloaded("Too much data is in flight.")
         exchange.number = next(self.numbers)
+        exchange.request_id = f"{self._prefix}-{exchange.number}"
         exchange.started = time.monotonic()
-        exchange.deadline = min(exchange.deadline, exchange.started + timeout)
+        if exchange.started + timeout < exchange.deadline:
+            exchange.deadline = exchange.started + timeout
         self.exchanges[exchange.number] = exchange
         if identity:
             self._by_identity[identity] += 1
@@ -148,7 +150,7 @@ class Switchboard(Actor):
         link.send(
             wire.Call(
                 exchange.number,
-                f"{self._prefix}-{exchange.number}",
+                exchange.request_id,
                 exchange.caller,
                 exchange.server,
                 exchange.target,
@@ -163,7 +165,7 @@ class Switchboard(Actor):
         )
 
     def request_id(self) -> str:
-        """An id for a request that never became an exchange."""
+        """An id for a request that was never admitted."""
         return f"{self._prefix}-{next(self.numbers)}"
 
     def broadcast(self, message: wire.Message) -> None:
@@ -195,8 +197,8 @@ class Switchboard(Actor):
 
     def record(self, exchange: Exchange, outcome: str, reason: str = "") -> str:
         """Close an exchange's account. Returns its request id."""
-        number, identity = exchange.number or next(self.numbers), exchange.caller.identity
-        request_id, ms = f"{self._prefix}-{number}", 0.0
+        number, identity = exchange.number, exchange.caller.identity
+        request_id, ms = exchange.request_id or self.request_id(), 0.0
         if self.exchanges.pop(number, None):
             ms = int((time.monotonic() - exchange.started) * 1e6) / 1000
             if exchange.size:
@@ -269,7 +271,8 @@ class Switchboard(Actor):
 
     def _on_reply(self, exchange: Exchange, reply: wire.Reply) -> None:
         body, code = reply.body, 0
-        is_error = reply.status is wire.Status.ERROR
+        outcome = _OUTCOMES[reply.status]
+        is_error = outcome == "error"
         if is_error:
             error = field({"error": Raw(body)}, "error", jsonrpc.Fields)
             code = field(error, "code", int) or jsonrpc.INTERNAL_ERROR
@@ -280,7 +283,7 @@ class Switchboard(Actor):
             exchange.rewrite(result)
             body = jsonrpc.encode(result)
         exchange.finish(jsonrpc.response(exchange.id, body, is_error), code)
-        self.record(exchange, _OUTCOMES[reply.status])
+        self.record(exchange, outcome)
 
     def _on_ask(self, source: str, ask: wire.Ask) -> None:
         exchange = self.exchanges.get(ask.id)

@@ -192,7 +192,11 @@ class Connection:
             return
         if int(headers.pop(b"content-length", 0)) > self._host.max_body:
             raise self._too_large()
-        if not _UNUSUAL.isdisjoint(headers):
+        if (
+            b"transfer-encoding" in headers
+            or b"content-encoding" in headers
+            or b"expect" in headers
+        ):
             self._check_unusual(headers)
 
     def on_body(self, body: bytes) -> None:
@@ -335,9 +339,6 @@ class Connection:
         self.on_abort = self.on_slow = self.memo = None
         if abort and not self._host.scope.closed:
             abort()
-
-
-_UNUSUAL = frozenset({b"transfer-encoding", b"content-encoding", b"expect"})
 
 
 def _head_too_large() -> _Refusal:

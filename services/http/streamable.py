@@ -18,7 +18,6 @@ from trunkline.services.http.sinks import Batch, Response, refuse
 from trunkline.services.http.visit import Ticket, Tickets, Visit, new_session
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-is_batch = re.compile(rb"\s*\[").match
 _decode_batch = msgspec.json.Decoder(list[Raw]).decode
 
 
@@ -102,7 +101,8 @@ class Streamable:
         request_id, params = bytes(message.id), message.params or {}
         opening = message.method == "initialize"
         try:
-            client, meta = visit.read_meta(bytes(params.pop("_meta", b"")), opening)
+            meta = bytes(params.pop("_meta")) if "_meta" in params else b""
+            client, meta = visit.read_meta(meta, opening)
             if trace:
                 meta = _with_trace(meta, trace, visit.headers.get(b"tracestate"))
             exchange = Exchange(client, request_id, message.method, params, meta, sink)
@@ -141,6 +141,10 @@ class Streamable:
                 batch.expect()
                 self.dispatcher.request(exchange)
         return batch.seal()
+
+
+def is_batch(body: bytes) -> bool:
+    return body.lstrip()[:1] == b"["
 
 
 def _with_trace(meta: bytes, parent: bytes, state: bytes | None) -> bytes:
