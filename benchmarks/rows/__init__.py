@@ -11,7 +11,8 @@ _ORDER: list[Callable[[Bench], Iterator[Figure]]] = [
     *(paths.stdio, paths.modern, paths.tokens, paths.single, paths.device, paths.mqtt),
     *(paths.custom, paths.sse, paths.http, paths.grpc, paths.bridge),
     *(sizes.flat, sizes.structured, sizes.listing, sizes.crowd, sizes.streams, sizes.memory),
-    *(gate.gate, gate.connect, commands.start, commands.commands, commands.reload),
+    *(gate.gate, gate.connect),
+    *(commands.start, commands.recovery, commands.commands, commands.reload),
     *(fleet.fleet, fleet.direct, fleet.retained),
 ]
 ROWS = {row.__name__: row for row in _ORDER}

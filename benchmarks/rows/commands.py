@@ -1,6 +1,8 @@
 """What an operator waits for."""
 
+import os
 import secrets
+import signal
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,6 +14,7 @@ from benchmarks.load.work import Echoes
 from benchmarks.peers import NPM_PROXY, SUPERGATEWAY, Peer
 from benchmarks.programs import Program, Trunkline, stdio_server
 from benchmarks.results import Figure, at_most
+from trunkline.mesh.query import query
 
 UPSTREAMS = 50
 CONSOLE_PAGES = (
@@ -23,6 +26,14 @@ CONSOLE_PAGES = (
 )
 
 
+def _answers(program: Program) -> bool:
+    lane = HttpLane(program.port)
+    try:
+        return bool(drive([lane], Echoes([(lane.tool(), {})]), calls=1).latencies)
+    finally:
+        lane.close()
+
+
 def start(bench: Bench) -> Iterator[Figure]:
     """From the start of the program to its first answered call."""
 
@@ -31,23 +42,37 @@ def start(bench: Bench) -> Iterator[Figure]:
         gateway.launch()
         return gateway
 
-    def answers(program: Program) -> bool:
-        lane = HttpLane(program.port)
-        try:
-            return bool(drive([lane], Echoes([(lane.tool(), {})]), calls=1).latencies)
-        finally:
-            lane.close()
-
     makers: list[Callable[[], Program]] = [ours]
     makers += [partial(Peer, name) for name in (NPM_PROXY, SUPERGATEWAY)]
     times: dict[str, list[float]] = {}
     for make in makers * bench.rounds:
         with make() as program:
-            program.until(partial(answers, program))
+            program.until(partial(_answers, program))
             times.setdefault(program.name, []).append(time.perf_counter() - program.started)
     for name, values in times.items():
         target = at_most(2.5) if name == "Trunkline" else None
         yield Figure(f"Start to first call, {name}", "s", values, target)
+
+
+def recovery(bench: Bench) -> Iterator[Figure]:
+    """From SIGKILL to the next answered call, the server's own start included."""
+
+    def seconds(victim: str) -> float:
+        with bench.part():  # A new gateway each time, since repeated crashes are backed off.
+            gateway = bench.trunkline(PLAIN)
+            gateway.until(partial(_answers, gateway))
+            worker = query(gateway.home, "upstream-echo", "status")
+            children = worker["servers"][0]["instances"]
+            begin = time.perf_counter()
+            for process in [worker] if victim == "worker" else children:
+                os.kill(process["pid"], signal.SIGKILL)
+            time.sleep(0.01)  # A process that is dying may still answer.
+            gateway.until(partial(_answers, gateway))
+            return time.perf_counter() - begin
+
+    for victim, bound in ("child", 1), ("worker", 3):
+        values = [seconds(victim) for _ in range(bench.rounds)]
+        yield Figure(f"A killed {victim} serves again", "s", values, at_most(bound))
 
 
 def timed(bench: Bench, gateway: Trunkline, line: str, suffix: str = "", rounds: int = 0) -> Figure:
