@@ -7,7 +7,7 @@ demo: .venv/.installed compile
 	@exec $(BIN)/trunkline demo
 
 test: .venv/.installed-dev compile
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 4 --dist loadfile
 
 interop: .venv/.installed-dev compile
 	$(BIN)/python -m pytest -m interop
