@@ -79,7 +79,7 @@ class Owner(Actor, ABC):
         port, desk = self.process.port, self.desk
         port.on(self.scope, wire.Call, self.take)
         port.on(self.scope, wire.Cancel, lambda edge, cancel: desk.cancel(edge, cancel.id))
-        port.on(self.scope, wire.Answer, lambda _, answer: desk.answer(answer))
+        port.on(self.scope, wire.Answer, desk.answer)
         port.on(self.scope, wire.Notify, self._on_notify)
         port.on(self.scope, wire.KeepSessions, self._on_keep)
         port.on(self.scope, wire.EndSession, lambda _, end: self._end(end.session))

@@ -28,6 +28,7 @@ MAX_QUESTIONS = 1024  # Unanswered, for one owner.
 MAX_INPUTS = 32  # Questions in one round of one call.
 MAX_ROUNDS = 16
 BURST = 0.05  # Questions that come within this time of the first make one round.
+NOT_YET = 0.25  # The pause before a call is repeated for a server that has asked nothing.
 STATE_PREFIX = "trunkline-parked:"
 
 
@@ -200,7 +201,9 @@ def resume(desk: Desk, edge: Edge, call: wire.Call) -> bool:
     if not state.startswith(STATE_PREFIX):
         return False
     job = desk.parked.get(state)
-    if job and _subject(job.call) == _subject(call):
+    if desk.clock() >= min(call.deadline, edge.lease):
+        desk.fail(edge, call, "unknown", "The answers did not reach the server in time.")
+    elif job and _subject(job.call) == _subject(call):
         job.inputs.resume(edge, call, field(params, "inputResponses", Fields) or {})
     else:
         cause = "This requestState has expired, has been used, or belongs to another request."
@@ -258,7 +261,7 @@ class Gathering:
             session.fail(job, error.message)
             return
         if not requests:
-            self._repeat()
+            session.desk.later(NOT_YET, lambda: job in session.jobs and self._repeat())
 
     def keeps(self, reply: Message) -> bool:
         return False

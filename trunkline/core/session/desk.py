@@ -111,9 +111,14 @@ class Desk:
         if job := self.jobs.get((edge, call_id)):
             job.session.give_up(job, "The caller cancelled the call.")
 
-    def answer(self, answer: wire.Answer) -> None:
-        if question := self.questions.pop(answer.handle, None):
-            question.settle(answer.is_error, answer.body)
+    def answer(self, edge: Edge, answer: wire.Answer) -> None:
+        """An answer may set a machine going, so it is held to the same times as a call."""
+        if question := self.questions.get(answer.handle):
+            lease = min(edge.lease, question.job.edge.lease if question.job else inf)
+            if self.clock() >= min(lease, question.expires):
+                self._refuse(answer.handle, "The client did not answer in time.")
+            else:
+                self.questions.pop(answer.handle).settle(answer.is_error, answer.body)
 
     def take_back(self, handle: str) -> Question | None:
         """Forget a question, and tell its client to stop asking the person."""
