@@ -57,6 +57,7 @@ class Link:
     def _connect(self) -> None:
         socket = open_socket(zmq.DEALER)
         socket.reconnect_ivl, socket.ipv6 = 50, self.peer.startswith("tcp://[")
+        socket.connect_timeout = 3000  # The kernel would wait up to a minute between attempts.
         if self._remote:
             use_curve(socket, self._home, server=False)
         self._connected, self._silent, self._heard = False, 0, 0.0

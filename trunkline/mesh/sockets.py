@@ -14,6 +14,7 @@ from trunkline.net.scope import READ, Scope
 BEAT = 1.0  # Seconds between heartbeats.
 SILENT_BEATS = 8  # A link that hears nothing for this many gives its port up.
 LEASE = 6.0  # A port stops acting for a link this long after the link last heard it: sooner.
+MAX_LINKS = 5000  # Of one process.
 
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _backend: Any = zmq.backend.Socket  # Its methods take plain integers, and skip the enums' cost.
@@ -22,6 +23,7 @@ _FRAMES_A_TURN = 64
 
 def open_socket(kind: int) -> zmq.Socket[bytes]:
     context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+    context.set(zmq.MAX_SOCKETS, 3 * MAX_LINKS)  # Each has two more, for its monitor.
     return context.socket(kind)
 
 

@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable
 
 import structlog
+from gevent.monkey import get_original
 
 from trunkline.net.scope import READ, WRITE, Scope
 
 log = structlog.get_logger()
 
 READ_SIZE = 112 * 1024  # Under the size at which malloc turns to mmap.
+_close = get_original("os", "close")  # gevent's own waits for the loop's next wake-up.
 
 
 class Stream:
@@ -94,7 +96,7 @@ class Stream:
         for watcher in self._reader, self._writer:
             watcher.stop()
             watcher.close()
-        os.close(self.fd)
+        _close(self.fd)
         self._queue, self.backlog = None, 0
         self.on_data = self.on_drain = None
         self.on_close(cause)

@@ -1,0 +1,33 @@
+"""What the libraries under the mesh would do otherwise, each in a process of its own."""
+
+import subprocess
+import sys
+
+START = """
+import trunkline.services.boot
+import resource, socket, zmq
+from trunkline.mesh.sockets import open_socket
+from trunkline.net.scope import Scope
+from trunkline.net.stream import Stream
+"""
+
+
+def run(code):
+    done = subprocess.run([sys.executable, "-c", START + code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_process_has_room_for_the_links_of_a_large_cluster():
+    run("""
+resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+held = [open_socket(zmq.DEALER) for _ in range(1500)]
+""")
+
+
+def test_a_stream_s_peer_sees_its_end_before_the_loop_turns():
+    run("""
+ours, theirs = socket.socketpair()
+Stream(Scope(print), ours.detach(), print, print).end()
+theirs.setblocking(False)
+assert theirs.recv(1) == b""
+""")
