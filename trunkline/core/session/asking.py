@@ -261,7 +261,7 @@ class Gathering:
             session.fail(job, error.message)
             return
         if not requests:
-            session.desk.later(NOT_YET, lambda: job in session.jobs and self._repeat())
+            session.desk.later(NOT_YET, self._repeat)
 
     def keeps(self, reply: Message) -> bool:
         return False
@@ -282,6 +282,8 @@ class Gathering:
 
     def _repeat(self) -> None:
         job = self._job
+        if job not in job.session.jobs:
+            return
         params = jsonrpc.decode_fields(job.call.params)
         for key, value in ("inputResponses", self._answers or None), ("requestState", self._state):
             params.pop(key, None)
