@@ -46,6 +46,7 @@ class Admission:
         self._added: Properties = []  # To CONNACK.
         self._epoch = gate.epoch
         self._over = False
+        self._began = time.monotonic()
         self._held = 0
         leg.on_read, leg.on_end = self._on_read, self._refuse
         timeout = gate.process.settings.mqtt_connect_timeout
@@ -77,7 +78,7 @@ class Admission:
         if not leg.frames:
             return
         frame = leg.frames.pop(0)
-        leg.on_read = self._account
+        leg.on_read, self._began = self._account, time.monotonic()
         self._cancel_timer()
         busy = Refusal(Reason.BUSY, "the connection could not be set up in time")
         self._cancel_timer = self._gate.scope.later(PATIENCE, partial(self._refuse, busy))
@@ -207,7 +208,7 @@ class Admission:
             connack = handshake.complete_connack(connack, body, limit, self._added)
         self._finish()
         self._leg.write(connack)
-        gate.admit(visitor, self._leg, broker, outdated=self._epoch != gate.epoch)
+        gate.admit(visitor, self._leg, broker, self._began, outdated=self._epoch != gate.epoch)
 
     def _refuse(self, refusal: Refusal | None) -> None:
         """None: the peer has gone, or never spoke."""

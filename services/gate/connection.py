@@ -55,8 +55,11 @@ class Connection:
         self._stall: tuple[float, float] | None = None  # A long pause, and when it is caught up.
         self._cancel_expiry: Callable[[], object] | None = None
 
-    def start(self) -> None:
+    def start(self, began: float) -> None:
+        """`began`: when CONNECT came. What the client sent right behind it has waited since."""
         client, broker = self._client, self._broker
+        if client.frames or client.framer.partial:
+            self._paused_at = began
         client.on_read, client.on_end = self._from_client, self.close
         broker.on_read, broker.on_end = self._from_broker, self.close
         client.stream.on_drain, broker.stream.on_drain = self._client_drained, self._resume
@@ -112,6 +115,8 @@ class Connection:
         self._gate.packets += len(frames)
         if to_client:
             self._answer(to_client)
+            if not to_broker:
+                self._outbox.keep_alive()
         if need:
             self._waiting = True
             self._pause()

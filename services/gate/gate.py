@@ -97,11 +97,13 @@ class Gate(Actor):
             if not holders:
                 del self._holders[visitor.client_id]
 
-    def admit(self, visitor: Visitor, client: Leg, broker: Leg, *, outdated: bool) -> None:
+    def admit(
+        self, visitor: Visitor, client: Leg, broker: Leg, began: float, *, outdated: bool
+    ) -> None:
         connection = self._connections[visitor] = Connection(self, visitor, client, broker)
         if outdated:
             self.scope.soon(visitor.review, connection.close)
-        connection.start()
+        connection.start(began)
 
     def dismiss(self, connection: Connection, refusal: Refusal | None) -> None:
         visitor = connection.visitor

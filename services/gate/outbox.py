@@ -107,15 +107,19 @@ class Outbox:
             self._behind_since = self._behind_since or now
             self._broker.stream.pause()
 
+    def keep_alive(self) -> None:
+        """Ping the broker for a client that has spoken, and so will not, but only to the gate."""
+        if not self._paused:
+            self._send_barrier()
+
     def _aged(self, data: bytes, waited: float) -> bytes:
         """The packet as it leaves; empty if its time is up. `waited` errs on the long side."""
+        try:
+            rest = packets.aged(data, waited) if self._on_expired and waited >= STALL / 10 else data
+        except Refusal:
+            rest = data
         if isinstance(data, due.Call):
-            rest = data if data.deadline > time.time() else b""
-        else:
-            try:
-                rest = packets.aged(data, waited) if self._on_expired else data
-            except Refusal:
-                return data
+            rest = (rest or data) if data.deadline > time.time() else b""
         if self._on_expired and not rest:
             self._on_expired(packets.frame_of(data))
         return rest

@@ -94,6 +94,37 @@ def test_after_a_freeze_a_deadline_decides_and_an_expiry_is_what_is_left(peers, 
     assert all(heard[number].MessageExpiryInterval <= 598 for number in (2, 3))
 
 
+def test_what_follows_connect_expires_while_the_connection_is_set_up(peers, tree):
+    device = peers.device("d1", "lab/arm")
+    pairs = [("MCP-COMPONENT-TYPE", "mcp-client")]
+    pings = [
+        mqtt5.PublishPacket(RPC, json.dumps(request("ping", n)).encode(), message_expiry_interval=n)
+        for n in (1, 600)
+    ]
+    client = peers.enter_context(Wire(tree.mqtt_port))
+    tree.kill("broker", signal.SIGSTOP)
+    try:
+        client.send(mqtt5.ConnectPacket("c1", clean_start=True, user_properties=pairs), *pings)
+        time.sleep(2.5)
+    finally:
+        tree.kill("broker", signal.SIGCONT)
+    assert number_of(device.next()) == 600
+
+
+def test_a_client_whose_every_packet_is_denied_stays_connected(tree):
+    with Wire(tree.mqtt_port, "c1", "client", keep_alive=2) as client:
+        for _ in range(20):  # Mosquitto looks for silent clients every five seconds.
+            client.send(mqtt5.PublishPacket("$mcp-server/d1/x", json.dumps(request("x")).encode()))
+            assert b"Not sent" in client.read().payload
+            time.sleep(0.45)
+
+
+@pytest.mark.parametrize("reason", packets.Reason)
+def test_disconnect_has_only_codes_that_it_may_have(reason):
+    packet, _ = mqtt5.read(memoryview(packets.disconnect(packets.Refusal(reason, "why"))))
+    assert packet.reason_str == "why"
+
+
 def test_withheld_messages_at_qos_2_do_not_use_up_the_receive_maximum(tree, direct):
     with Wire(tree.mqtt_port, "c1", "client", receive_max=2) as client:
         subscribe(client, "$mcp-server/capability/+/#", qos=2)

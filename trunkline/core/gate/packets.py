@@ -50,6 +50,15 @@ class Reason(IntEnum):
     SERVER_MOVED = 0x9D
 
 
+_AFTER_CONNACK = {  # What stands in a DISCONNECT for the codes that only CONNACK may have.
+    Reason.UNSUPPORTED_VERSION: Reason.PROTOCOL_ERROR,
+    Reason.BAD_CLIENT_ID: Reason.NOT_AUTHORIZED,
+    Reason.BAD_CREDENTIALS: Reason.NOT_AUTHORIZED,
+    Reason.BAD_AUTH_METHOD: Reason.NOT_AUTHORIZED,
+    Reason.UNAVAILABLE: Reason.BUSY,
+}
+
+
 class Refusal(Exception):
     """Ends a connection, with a reason code and a cause that its peer may read."""
 
@@ -310,4 +319,5 @@ def subscribe(packet_id: bytes, pattern: bytes, options: int) -> bytes:
 
 def disconnect(refusal: Refusal) -> bytes:
     properties = write_properties([reason_string(refusal.cause)])
-    return packet(DISCONNECT, bytes((refusal.reason,)), block(properties))
+    reason = _AFTER_CONNACK.get(refusal.reason, refusal.reason)
+    return packet(DISCONNECT, bytes((reason,)), block(properties))
