@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from functools import partial
 from typing import Any
 
@@ -22,8 +23,9 @@ from trunkline.services.gate.gate import Gate
 log = structlog.get_logger()
 
 # Keep little in the kernel, where an expired call cannot be taken back, and give up on a peer
-# that has acknowledged nothing for 30 s. Each system has its own subset of these.
-_TCP_OPTIONS = {"TCP_NOTSENT_LOWAT": 16 * 1024, "TCP_USER_TIMEOUT": 30_000}
+# that has acknowledged nothing for 30 s. By number, as some builds of Python lack the first name:
+# TCP_NOTSENT_LOWAT and, where there is one, TCP_USER_TIMEOUT.
+_TCP_OPTIONS = {"linux": {25: 16 * 1024, 18: 30_000}, "darwin": {0x201: 16 * 1024}}
 
 
 class Listeners(Actor):
@@ -44,9 +46,8 @@ class Listeners(Actor):
             if address not in self._open:
                 key = "mqtt_address" if address == addresses[0] else "mqtt_extra_addresses"
                 with bind(key, address.host, address.port) as listener:
-                    for name, value in _TCP_OPTIONS.items():
-                        if hasattr(socket, name):
-                            listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+                    for option, value in _TCP_OPTIONS.get(sys.platform, {}).items():
+                        listener.setsockopt(socket.IPPROTO_TCP, option, value)
                     on_accept = partial(self._accept, address, f"{address.host}:{address.port}")
                     self._open[address] = listen.accept(self.scope, listener, on_accept)
                 log.info("listening", address=str(address))
