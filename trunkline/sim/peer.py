@@ -11,6 +11,7 @@ from paho.mqtt import client as mqtt
 from paho.mqtt.enums import CallbackAPIVersion
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
+from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
 from trunkline.core import brokers, jsonrpc, topics
@@ -19,6 +20,8 @@ DEFAULT_URL = "mqtt://127.0.0.1:1883"
 START_SECONDS = 30.0
 STOP_SECONDS = 2.0
 MAX_RECONNECT_SECONDS = 2
+
+_WITH_WILL = ReasonCode(PacketTypes.DISCONNECT, "Disconnect with will message")
 
 
 def user_properties(properties: Properties | None) -> dict[str, str]:
@@ -98,10 +101,13 @@ class Peer:
 
     def stop(self) -> None:
         """Say goodbye and disconnect."""
+        said = False
         if self._mqtt.is_connected():
-            with contextlib.suppress(RuntimeError):  # The link has just gone, so the will says it.
-                self._publish(*self._will).wait_for_publish(STOP_SECONDS)
-        self._close()
+            with contextlib.suppress(RuntimeError):  # The link has just gone.
+                goodbye = self._publish(*self._will)
+                goodbye.wait_for_publish(STOP_SECONDS)
+                said = goodbye.is_published()
+        self._close(None if said else _WITH_WILL)  # It may have reconnected meanwhile.
 
     def drop(self) -> None:
         """Cut the link, as a network fault would. The will goes out, and a reconnect follows."""
@@ -124,8 +130,8 @@ class Peer:
             wrapped.fileno() if wrapped else -1, socket.AF_INET, socket.SOCK_STREAM
         )
 
-    def _close(self) -> None:
-        self._mqtt.disconnect()
+    def _close(self, reason: ReasonCode | None = None) -> None:
+        self._mqtt.disconnect(reason)
         self._mqtt.loop_stop()
         self._on_lost()
 
