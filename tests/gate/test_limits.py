@@ -123,8 +123,9 @@ def test_a_flooding_device_is_slowed_and_others_go_on(peers, tree):
             noisy.send(flood)
         assert client.publish(RPC, call(1))
         assert device.next_json() == call(1)
+        eventually(lambda: metric(tree, "gate_packets_total") - before > 10_000)
         passed = metric(tree, "gate_packets_total") - before
-        assert 10_000 < passed < 20_000 + 2000 * (time.monotonic() - began)
+        assert passed < 20_000 + 2000 * (time.monotonic() - began)
         peers("noisy", "server")  # Takes the id over, which spares waiting for the rest.
 
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import gevent
 import pytest
@@ -126,9 +126,11 @@ def test_a_reply_that_is_nearly_read_is_not_kept_whole():
     stream, alone = Stream(scope, near.detach(), None, lambda _: None), sys.getrefcount(data)
     stream.write(data)
     assert sys.getrefcount(data) > alone
+    far.setblocking(False)  # A sleep may end before the stream has had its turn.
     with far:
         while stream.backlog > 2 * MIB:
-            far.recv(MIB)
+            with suppress(BlockingIOError):
+                far.recv(MIB)
             gevent.sleep(0.001)
         assert stream.backlog and sys.getrefcount(data) == alone
     scope.close()
