@@ -40,7 +40,7 @@ def sender(component: str, client_id: str) -> bytes:
     return packets.write_properties(signature(component, client_id))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def sent_by(component: str, client_id: str) -> Packed:
     """The properties of an MCP message."""
     return Packed(packets.block(sender(component, client_id)))
@@ -74,7 +74,7 @@ def _read(encoded: bytes) -> Received:
     return Received(packets.number_property(found, packets.MESSAGE_EXPIRY), dict(pairs))
 
 
-_remembered = lru_cache(maxsize=4096)(_read)
+_remembered = lru_cache(maxsize=1024)(_read)
 
 
 class _NoSocket:
