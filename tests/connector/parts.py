@@ -100,13 +100,14 @@ class Peer:
         self._write(packets.packet(packets.SUBSCRIBE | 2, b"\0\1\0", *wanted))
         assert not wait or self._subacks.acquire(timeout=20)
 
-    def publish(self, topic, message, retain=False, expiry=None, **user):
+    def publish(self, topic, message, retain=False, expiry=None, times=1, **user):
         payload = message if isinstance(message, bytes) else json.dumps(message).encode()
         user = {"MCP-COMPONENT-TYPE": self.component, "MCP-MQTT-CLIENT-ID": self.id} | user
         properties = [packets.user_property(*pair) for pair in user.items()]
         properties += [(packets.MESSAGE_EXPIRY, expiry.to_bytes(4))] if expiry else []
         encoded = packets.write_properties(properties)
-        self._write(Publish(topic.encode(), payload, encoded, packets.PUBLISH | retain).write())
+        packet = Publish(topic.encode(), payload, encoded, packets.PUBLISH | retain)
+        self._write(packet.write() * times)
 
     def sync(self):
         """Wait until the broker has acted on all that was sent."""

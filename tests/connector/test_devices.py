@@ -234,8 +234,7 @@ def test_a_flood_is_dropped_and_others_are_served(tree, mcp):
         listed(mcp, "flood__echo")
         mcp.text("flood__echo", target="f1")
         noise = {"jsonrpc": "2.0", "method": "notifications/message", "params": {"data": "x"}}
-        for _ in range(12_000):
-            loud.publish(loud.heard[-1].topic, noise)
+        loud.publish(loud.heard[-1].topic, noise, times=12_000)
         assert mcp.text("flood__echo", target="f2") == mcp.text("flood__echo", target="f1")
         figures = {name: value for name, value, _ in query(tree.home, "connector", "metrics")}
         assert figures["device_messages_dropped_total"] > 0

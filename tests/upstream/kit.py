@@ -55,7 +55,7 @@ def instances(tree, key):
 
 
 def await_tools(caller, *names):
-    eventually(lambda: caller.tools().keys() >= set(names))
+    eventually(lambda: caller.tools().keys() >= set(names), 60)
 
 
 class Messages:

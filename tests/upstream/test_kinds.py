@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.fixtures.grpc_server import Planner
-from tests.harness import MODERN, Tree, eventually, free_port
+from tests.harness import MODERN, Tree, eventually, free_port, listens
 from tests.upstream.kit import ASKABLE, FIXTURES, LEGACY, Caller, await_tools, block, status
 from trunkline.sim import Client
 
@@ -51,6 +51,7 @@ def tree(tmp_path_factory):
         for transport, port in ports.items():
             command = [sys.executable, SDK, transport, str(port)]
             stack.callback(stack.enter_context(subprocess.Popen(command)).kill)
+        eventually(lambda: all(map(listens, ports.values())), 90)  # Or their workers back off.
         url = f"http://127.0.0.1:{ports['streamable-http']}/mcp"
         config = (
             block("stdio", "stdio", command=sys.executable, args=[SDK])
