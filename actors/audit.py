@@ -1,6 +1,7 @@
 """The record of calls and denials: the audit file, the latest few, and their figures."""
 
 import os
+import random
 import time
 from bisect import bisect_left
 from collections import Counter, deque
@@ -11,6 +12,7 @@ import msgspec
 import structlog
 
 from trunkline.actors.base import Actor
+from trunkline.core.audit import Line
 from trunkline.core.metrics import Sample
 
 log = structlog.get_logger()
@@ -18,24 +20,6 @@ log = structlog.get_logger()
 FILE_SIZE, OLD_FILES = 64 * 2**20, 4
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 MAX_SERVER_LABELS = 200
-
-
-class Line(msgspec.Struct, omit_defaults=True, gc=False):
-    """One line of the audit file."""
-
-    request_id: str
-    who: str  # The identity; empty for an anonymous caller.
-    address: str  # Where it came from: an IP address, or an MQTT client id.
-    method: str
-    server: str
-    name: str  # The tool, prompt, resource or topic.
-    device: str
-    # ok, tool_error, error, cancelled, denied, asked (to confirm), not_sent or unknown.
-    outcome: str
-    ms: float = 0.0
-    reason: str = ""
-    arguments: msgspec.Raw | None = None  # Only with `audit_arguments`.
-    time: float = 0.0
 
 
 class Audit(Actor):
@@ -80,6 +64,7 @@ class Audit(Actor):
         now = int(time.time() * 1000) / 1000
         for line in lines:
             line.time = now
+            line.request_id = line.request_id or random.getrandbits(64).to_bytes(8).hex()
             server = line.server
             if server not in self._servers:
                 if line.outcome == "denied" or len(self._servers) >= MAX_SERVER_LABELS:

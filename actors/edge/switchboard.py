@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import gevent
 from msgspec import Raw
 
-from trunkline.actors.audit import Audit, Line
+from trunkline.actors.audit import Audit
 from trunkline.actors.base import Actor
 from trunkline.actors.directory import Directory
 from trunkline.actors.edge.exchange import Exchange
 from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, wire
+from trunkline.core.audit import Line
 from trunkline.core.jsonrpc import RpcError, field
 from trunkline.core.metrics import Sample
 from trunkline.core.outcomes import OUTCOME_KEY, Outcome

@@ -1,9 +1,9 @@
 """OpenTelemetry spans, one for each call that is sent on. Needs the extra `otel`."""
 
-from trunkline.actors.audit import Line
 from trunkline.actors.edge.exchange import Exchange
 from trunkline.actors.process import Process
 from trunkline.core import jsonrpc
+from trunkline.core.audit import Line
 from trunkline.core.settings.kinds import SettingError
 from trunkline.net.scope import Scope
 

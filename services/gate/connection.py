@@ -103,11 +103,12 @@ class Connection:
         since = self._gate.pulse.beat()
         if since or self._stall:
             frames = self._unexpired(frames, since, to_client)
+        rest = iter(frames)
         try:
-            for index, frame in enumerate(frames):  # noqa: B007
+            for frame in rest:
                 relay.from_client(frame, to_broker, to_client)
         except NeedsGuard as signal:
-            client.frames, need = frames[index:], signal.side
+            client.frames, need = [frame, *rest], signal.side
         finally:
             if to_broker:
                 self._outbox.pings += to_broker.count(packets.PING)
@@ -125,7 +126,8 @@ class Connection:
             self._refill()
         elif self._broker.stream.backlog > HIGH_WATER:
             self._pause()
-        self._account()
+        if self._held or to_client or client.framer.partial or self._broker.stream.backlog:
+            self._account()
 
     def _from_broker(self) -> None:
         broker, relay = self._broker, self._relay
@@ -141,7 +143,8 @@ class Connection:
             self._outbox.put(to_client, self._gate.pulse.beat())
         if to_broker:
             broker.write(b"".join(to_broker))
-        self._account()
+        if self._held or to_broker or broker.framer.partial or self._client.stream.backlog:
+            self._account()
 
     def _unexpired(self, frames: list[Frame], since: float, answers: list[bytes]) -> list[Frame]:
         """Drop what may have expired in the client's socket while it was not read."""

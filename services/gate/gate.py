@@ -1,6 +1,5 @@
 """The table of connections, and of who holds each client id."""
 
-import random
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +7,7 @@ from typing import Any
 
 import structlog
 
-from trunkline.actors.audit import Audit, Line
+from trunkline.actors.audit import Audit
 from trunkline.actors.base import Actor
 from trunkline.actors.directory import Directory
 from trunkline.actors.grants import Grants
@@ -16,7 +15,7 @@ from trunkline.actors.process import Process
 from trunkline.actors.tokens import Tokens
 from trunkline.core import vouch
 from trunkline.core.gate.packets import Reason, Refusal
-from trunkline.core.gate.site import Caller, Event, Site
+from trunkline.core.gate.site import Caller, Site
 from trunkline.core.metrics import Sample
 from trunkline.net.mqtt.dialer import size_limit
 from trunkline.net.mqtt.leg import Leg
@@ -58,7 +57,8 @@ class Gate(Actor):
         self._refused: Counter[str] = Counter()
         self._hosted: object = None
         key = self.process.home.key(vouch.KEY_PURPOSE)
-        self.site = Site(self._directory.catalogue, frozenset(), b"", key, time.time, self._record)
+        catalogue, report = self._directory.catalogue, self._audit.record
+        self.site = Site(catalogue, frozenset(), b"", key, time.time, report)
         self.site.splits_at_dots = lambda: self.uplink.splits_at_dots is not False
         self._directory.on_change(self.scope, self._on_catalogue)
         self.grants.on_change(self.scope, self._review)
@@ -179,29 +179,12 @@ class Gate(Actor):
         # A name that was not verified may be a password typed in the wrong place.
         user = user if caller.identity else None
         self._log(f"{step}: refused", client_id=caller.client_id, user=user, cause=cause)
-        self._record(Event(caller, step, "denied", reason=cause))
+        self._audit.record(caller.denial(step, cause))
 
     def _log(self, event: str, **facts: object) -> None:
         self._logged += 1
         if self._logged <= MAX_LOGGED:
             log.warning(event, **facts)
-
-    def _record(self, event: Event) -> None:
-        self._audit.record(
-            Line(
-                f"{random.getrandbits(64):016x}",
-                event.caller.identity,
-                event.caller.client_id,
-                event.method,
-                event.server,
-                event.name,
-                event.device,
-                event.outcome,
-                event.ms,
-                event.reason,
-                event.arguments,
-            )
-        )
 
 
 def _same_user(one: Visitor, other: Visitor) -> bool:

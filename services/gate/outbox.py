@@ -23,12 +23,13 @@ class Pulse:
 
     def beat(self) -> float:
         """Returns when what is read now may have arrived, if that is not just now; else 0."""
-        last, self._beat = self._beat, time.monotonic()
-        if self._beat - last > STALL:
-            if last >= self._caught_up_at:
-                self._stalled_at = last
-            self._caught_up_at = self._beat + STALL
-        return self._stalled_at if self._beat < self._caught_up_at else 0.0
+        now = time.monotonic()
+        if now - self._beat > STALL:
+            if self._beat >= self._caught_up_at:
+                self._stalled_at = self._beat
+            self._caught_up_at = now + STALL
+        self._beat = now
+        return self._stalled_at if now < self._caught_up_at else 0.0
 
 
 class Outbox:
@@ -91,8 +92,7 @@ class Outbox:
             while queue and size < CHUNK:
                 data, arrived = queue.popleft()
                 self.size -= len(data)
-                if arrived + STALL / 10 <= now or type(data) is due.Call:
-                    data = self._aged(data, now - arrived)
+                data = self._aged(data, now - arrived)
                 chunk.append(data)
                 size += len(data)
             self._client.write(b"".join(chunk))

@@ -4,13 +4,14 @@ import time
 from functools import partial
 from urllib.parse import unquote
 
-from trunkline.actors.audit import Audit, Line
+from trunkline.actors.audit import Audit
 from trunkline.actors.base import Actor
 from trunkline.actors.edge.announcer import Announcer
 from trunkline.actors.edge.dispatcher import Dispatcher
 from trunkline.actors.edge.switchboard import Switchboard
 from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, revisions, wire
+from trunkline.core.audit import Line
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.principal import Principal
 from trunkline.services.http.auth import Authenticator, Refusal

@@ -12,7 +12,7 @@ from trunkline.core.gate.client import ClientGuard
 from trunkline.core.gate.device import DeviceGuard
 from trunkline.core.gate.guard import signature
 from trunkline.core.gate.messages import Denied
-from trunkline.core.gate.packets import Publish, Refusal, write_properties
+from trunkline.core.gate.packets import Publish, Refusal, frame_of, write_properties
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
 from trunkline.core.settings import Settings
@@ -39,6 +39,10 @@ def match(pattern, name):
 
 def site(prefix=b"$mcp-"):
     return Site(Catalogue(Settings()), frozenset(), prefix, b"k", lambda: 0.0, lambda _: None)
+
+
+def offer(action, topic, payload, properties=b""):
+    return action(*frame_of(Publish(topic, payload, properties).write()), topic)
 
 
 def allowed(action, *arguments):
@@ -119,7 +123,7 @@ def test_the_guards_allow_exactly_the_specifications_topics(side, filters):
     for action, expected in (guard.publish, publishes), (guard.deliver, receives):
         for _ in "first", "remembered":
             tried = UNIVERSE | ODD
-            passed = {t for t in tried if allowed(action, Publish(t.encode(), payload_for(t)))}
+            passed = {t for t in tried if allowed(offer, action, t.encode(), payload_for(t))}
             assert passed == expected
     for pattern in SUBSCRIPTIONS:
         if allowed(guard.subscribe, pattern.encode()):
@@ -149,7 +153,7 @@ def test_dots_are_denied_only_where_the_broker_splits_at_them():
         place = site()
         place.splits_at_dots = lambda splits=splits: splits
         guard = DeviceGuard(place, Caller("d1.home", ""), Grant(), declared=True)
-        assert allowed(guard.publish, Publish(b"$mcp-rpc/c/d1.home/door", b"{}")) != splits
+        assert allowed(offer, guard.publish, b"$mcp-rpc/c/d1.home/door", b"{}") != splits
 
 
 def test_a_call_s_arguments_stay_on_one_line_of_the_audit():
@@ -157,7 +161,7 @@ def test_a_call_s_arguments_stay_on_one_line_of_the_audit():
     place.report, place.audit_arguments = events.append, True
     guard = ClientGuard(place, Caller("c", ""), Grant(), declared=True)
     call = b'{"id":1,"method":"tools/call","params":{"name":"on","arguments":{\n"a":1\r\n}}}'
-    guard.publish(Publish(b"$mcp-rpc/c/d/door", call))
+    offer(guard.publish, b"$mcp-rpc/c/d/door", call)
     guard.leave()
     assert [bytes(event.arguments) for event in events] == [b'{"a":1}']
 
@@ -168,8 +172,8 @@ def test_a_device_is_never_left_with_overlapping_rpc_subscriptions():
         for pattern in patterns:
             guard.subscribe(pattern)
         sender = write_properties(signature("mcp-client", "c"))
-        guard.deliver(Publish(b"$mcp-server/d/door", b"{}", sender))
-        guard.publish(Publish(b"$mcp-rpc/c/d/door", b'{"id":1,"result":{}}'))
+        offer(guard.deliver, b"$mcp-server/d/door", b"{}", sender)
+        offer(guard.publish, b"$mcp-rpc/c/d/door", b'{"id":1,"result":{}}')
         return guard
 
     assert not greeted(b"$mcp-rpc/+/d/door").omitted

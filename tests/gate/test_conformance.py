@@ -10,12 +10,13 @@ from contextlib import contextmanager, suppress
 import mqtt5
 import pytest
 
-from tests.gate.peers import NOT_AUTHORIZED, UNAVAILABLE, Peers, Wire, gate, online, request
+from tests.gate.peers import NOT_AUTHORIZED, UNAVAILABLE, Wire, gate, online, request
 from tests.harness import Mosquitto, eventually
 from trunkline.core.gate import due, packets
 from trunkline.mesh.query import query
 
 RPC = "$mcp-rpc/c1/d1/lab/arm"
+CALLS = "$mcp-rpc/_tl0/d1/lab/arm"  # The connector's.
 PRESENCE = "$mcp-server/presence/d1/lab/arm"
 
 
@@ -24,13 +25,6 @@ def tree(tmp_path_factory):
     with gate(tmp_path_factory.mktemp("conformance")) as tree:
         yield tree
         assert "Traceback" not in tree.logs("gate")
-
-
-@pytest.fixture
-def peers(tree):
-    with Peers(tree.mqtt_port) as peers:
-        yield peers
-    eventually(lambda: query(tree.home, "gate", "status")["connections"] == 0, interval=0.005)
 
 
 @pytest.fixture
@@ -49,7 +43,7 @@ def call(sender, number, seconds, padding=0, expiry=None):
     stamp = packets.read_user_property(due.stamp(time.time() + seconds)[1:])
     message = request("tools/call", number, padding="x" * padding)
     expiry = expiry or int(seconds) or 1
-    sender.publish(RPC, message, pairs=dict([stamp]), MessageExpiryInterval=expiry)
+    sender.publish(CALLS, message, pairs=dict([stamp]), MessageExpiryInterval=expiry)
 
 
 def number_of(packet):
@@ -58,7 +52,7 @@ def number_of(packet):
 
 def test_a_deadline_holds_for_a_device_with_a_subscription_identifier(tree, direct):
     with Wire(tree.mqtt_port, "d1", "server") as device:
-        subscribe(device, RPC, subscription_id=300)
+        subscribe(device, CALLS, subscription_id=300)
         call(direct, 1, -0.1)
         call(direct, 2, 600)
         heard = device.read()
@@ -68,7 +62,7 @@ def test_a_deadline_holds_for_a_device_with_a_subscription_identifier(tree, dire
 
 def test_a_deadline_holds_while_the_call_waits_for_a_slow_device(tree, direct):
     with Wire(tree.mqtt_port, "d1", "server", window=4096) as device:
-        subscribe(device, RPC)
+        subscribe(device, CALLS)
         call(direct, 1, 600, padding=500_000)
         call(direct, 2, 0.2)  # Its expiry, in whole seconds, is later than its deadline.
         call(direct, 3, 600)

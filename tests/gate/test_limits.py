@@ -9,7 +9,7 @@ import mqtt5
 import pytest
 from mqtt5 import DisconnectReasonCode as Why
 
-from tests.gate.peers import Peers, Wire, gate, request
+from tests.gate.peers import Wire, gate, request
 from tests.harness import eventually
 from trunkline.mesh.query import query
 
@@ -22,14 +22,6 @@ def tree(tmp_path_factory):
     with gate(tmp_path_factory.mktemp("limits"), CONFIG) as tree:
         yield tree
         assert "Traceback" not in tree.logs("gate")
-
-
-@pytest.fixture
-def peers(tree):
-    with Peers(tree.mqtt_port) as peers:
-        yield peers
-    eventually(lambda: query(tree.home, "gate", "status")["connections"] == 0, interval=0.005)
-    assert metric(tree, "gate_buffered_bytes") == 0
 
 
 def metric(tree, name):

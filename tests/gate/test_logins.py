@@ -16,7 +16,6 @@ from tests.gate.peers import (
     GRANTED,
     NOT_AUTHORIZED,
     UNAVAILABLE,
-    Peers,
     Wire,
     gate,
     online,
@@ -53,13 +52,6 @@ def tree(tmp_path_factory):
     with gate(directory, config, {"filters.json": FILTERS}, USERS) as tree:
         tree.authority, tree.ports = authority, ports
         yield tree
-
-
-@pytest.fixture
-def peers(tree):
-    with Peers(tree.mqtt_port) as peers:
-        yield peers
-    eventually(lambda: query(tree.home, "gate", "status")["connections"] == 0, interval=0.005)
 
 
 def token(audience="mqtt", lifetime=600, secret=SECRET, **claims):

@@ -204,9 +204,44 @@ def test_an_unknown_presence_does_not_lift_an_optional_role():
     guard = relay_for(ClientGuard, 5, None).guard
     guard.regrant(Grant(roles=(("a", "r"),), role_optional=True))
     call = json.dumps(request("tools/call", name="unlock")).encode()
-    guard.publish(packets.Publish(b"$mcp-rpc/me/unheard/unlisted", call))
+    unlisted, listed = b"$mcp-rpc/me/unheard/unlisted", b"$mcp-rpc/me/unheard/a"
+    guard.publish(*packets.frame_of(packets.Publish(unlisted, call).write()), unlisted)
     with pytest.raises(Denied, match="not announced"):
-        guard.publish(packets.Publish(b"$mcp-rpc/me/unheard/a", call))
+        guard.publish(*packets.frame_of(packets.Publish(listed, call).write()), listed)
+
+
+SIGNED = [("MCP-COMPONENT-TYPE", "mcp-server"), ("MCP-MQTT-CLIENT-ID", "me")]
+HEADS = st.tuples(
+    st.sampled_from(["a", "own"]),
+    st.sampled_from(
+        [[], SIGNED, SIGNED[::-1], [*SIGNED, ("k", "v")], [("MCP-MQTT-CLIENT-ID", "x")]]
+    ),
+    st.sampled_from([None, 7]),
+    st.booleans(),
+)
+
+
+@settings(max_examples=200)
+@given(st.lists(HEADS, min_size=2, max_size=6))
+def test_what_a_guard_remembers_changes_no_verdict(heads):
+    """A device's replies leave signed, renamed and not retained, whatever came before them."""
+    relay = relay_for(DeviceGuard, 5, None)
+    for name, pairs, packet_id, retain in heads:
+        qos, onward = mqtt5.QoS(bool(packet_id)), []
+        rest = {"qos": qos, "packet_id": packet_id}
+        sent = mqtt5.PublishPacket(
+            f"$mcp-rpc/c/me/{name}", b"{}", retain=retain, user_properties=pairs, **rest
+        )
+        relay.from_client(packets.frame_of(sent.write()), onward, [])
+        kept = SIGNED + [pair for pair in pairs if pair not in SIGNED]
+        wanted = mqtt5.PublishPacket("$mcp-rpc/c/me/a", b"{}", user_properties=kept, **rest)
+        assert onward == ([] if ("MCP-MQTT-CLIENT-ID", "x") in pairs else [wanted.write()])
+
+
+@pytest.mark.parametrize("number", [0, 127, 128, 16_383, 16_384, 2**21 - 1, 2**21, 2**28 - 1])
+def test_lengths_at_the_edges_of_their_widths(number):
+    encoded = packets.varint(number)
+    assert packets.read_varint(b"x" + encoded + b"\xff", 1) == (number, 1 + len(encoded))
 
 
 def test_broker_addresses():

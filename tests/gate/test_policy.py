@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import mqtt5
 import pytest
 
-from tests.gate.peers import BAD_ID, GRANTED, NOT_AUTHORIZED, Peers, Wire, gate, online, request
+from tests.gate.peers import BAD_ID, GRANTED, NOT_AUTHORIZED, Wire, gate, online, request
 from tests.harness import Mosquitto, eventually
 from trunkline.core import topics, vouch
 from trunkline.mesh.query import query
@@ -76,13 +76,6 @@ def tree(request, tmp_path_factory):
         tree = stack.enter_context(gate(directory, config, FILES, USERS))
         tree.broker = external.port if external else str(tree.home.socket("broker"))
         yield tree
-
-
-@pytest.fixture
-def peers(tree):
-    with Peers(tree.mqtt_port) as peers:
-        yield peers
-    eventually(lambda: query(tree.home, "gate", "status")["connections"] == 0, interval=0.005)
 
 
 def car(peers, model):

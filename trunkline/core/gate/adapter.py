@@ -32,13 +32,13 @@ class Adapter:
     def second_offer(self, response: jsonrpc.Message, undeclared: bool) -> bytes | None:
         """Take in a response. If it refuses the client's version, an initialize to try instead."""
         request = self._initialize
-        if request is None or bytes(response.id) != bytes(request.fields["id"]):
+        if request is None or bytes(response.id) != request.id:
             return None
         offered = field(request.params, "protocolVersion", str) or ""
         if response.result is None and offered > _FALLBACK_VERSION:
-            request.params["protocolVersion"] = jsonrpc.raw(_FALLBACK_VERSION)
+            request.set_param("protocolVersion", jsonrpc.raw(_FALLBACK_VERSION))
             self._dialect = quirks.BASIC
-            return request.write()
+            return request.written
         self._initialize, hello = None, response.result or {}
         self._capabilities = field(hello, "capabilities", Fields) or {}
         dialect = quirks.identify(field(hello, "protocolVersion", str) or "", hello)
@@ -66,7 +66,7 @@ class Adapter:
             given = field(given, "kwargs", Fields) or given
         try:
             schema = jsonrpc.decode(tool["inputSchema"])
-            request.params["arguments"] = Raw(dialect.arguments(jsonrpc.encode(given), schema))
+            request.set_param("arguments", Raw(dialect.arguments(jsonrpc.encode(given), schema)))
         except (Invalid, *jsonrpc.BAD_JSON) as error:
             raise Denied(str(error), jsonrpc.INVALID_PARAMS) from None
 

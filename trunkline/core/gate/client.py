@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 
 from trunkline.core import jsonrpc, topics, vouch
+from trunkline.core.audit import Line
 from trunkline.core.gate import acl, messages, packets
-from trunkline.core.gate.guard import UNDECLARED, Diverted, Guard, read_topic, signature
+from trunkline.core.gate.guard import UNDECLARED, Diverted, Guard, Route, read_topic, signature
 from trunkline.core.gate.messages import Checked, Denied, Presence
 from trunkline.core.gate.packets import Properties, Publish
-from trunkline.core.gate.site import Caller, Event, Site
+from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
 from trunkline.core.presence import DISCONNECTED
 from trunkline.core.roles import UNRESTRICTED, Role
@@ -26,7 +27,7 @@ MAX_WATCHED_CALLS = 4096  # Past it, the oldest is audited as `unknown`.
 MAX_SESSIONS = 16_384  # With hosted servers, and with devices that need adapting to.
 
 _GOODBYE = jsonrpc.notification(DISCONNECTED)
-_NO_ARGUMENTS = Raw(b"{}")
+_NO_ARGUMENTS, _TRUE = Raw(b"{}"), Raw(b"true")
 _ROOTS_CHANGED = "notifications/roots/list_changed"
 # TypeScript devices ignore a request whose id is falsy, and Python clients start at 0.
 _STAND_INS = {b"0": b'"_tl:0"', b'""': b'"_tl:"'}
@@ -39,7 +40,7 @@ class ClientGuard(Guard):
 
     def __init__(self, site: Site, caller: Caller, grant: Grant, *, declared: bool) -> None:
         super().__init__(site, caller, grant, declared=declared)
-        self._calls: dict[tuple[str, bytes], tuple[Event, float]] = {}  # By device and request id.
+        self._calls: dict[tuple[str, bytes], tuple[Line, float]] = {}  # By device and request id.
         self._sessions: dict[tuple[str, str], Adapter | None] = {}  # By server id and name.
         self._fragile = False  # Whether it is the Erlang SDK, which notifications on RPC crash.
         self._present = False  # Whether a server may hold a session with it.
@@ -119,9 +120,7 @@ class ClientGuard(Guard):
         return role
 
     def _check(self, message: Publish, topic: Topic) -> None:
-        if topic.kind is Kind.RPC:
-            self._check_rpc(message, topic)
-        elif topic.kind is Kind.CONTROL:
+        if topic.kind is Kind.CONTROL:
             self._check_initialize(message, topic)
         elif topic.kind is Kind.CLIENT_PRESENCE:
             if message.payload and messages.read(message.payload).method != DISCONNECTED:
@@ -135,7 +134,7 @@ class ClientGuard(Guard):
     def _check_initialize(self, message: Publish, topic: Topic) -> None:
         self._role(topic)
         request = messages.read(message.payload)
-        if request.method != "initialize" or "id" not in request.fields:
+        if request.method != "initialize" or not request.id:
             raise Denied("a control topic takes only an initialize request")
         cid, adapter = self.caller.client_id, None
         if topic.sid.startswith(OWN_ID_PREFIX):
@@ -145,81 +144,103 @@ class ClientGuard(Guard):
         else:
             from trunkline.core.gate.adapter import Adapter  # It loads the schema library.
 
-            _stand_in(request)
+            request.set_id(_STAND_INS.get(request.id, request.id))
             adapter = Adapter(request)
         if len(self._sessions) >= MAX_SESSIONS:
             del self._sessions[next(iter(self._sessions))]
         self._sessions[topic.sid, topic.name] = adapter
-        message.payload, self._present = request.write(), True
+        message.payload, self._present = request.written, True
 
-    def _check_rpc(self, message: Publish, topic: Topic) -> None:
-        if message.first & packets.DUPLICATE:
+    def _check_rpc(self, payload: bytes, route: Route, first: int) -> bytes:
+        if first & packets.DUPLICATE:
             raise Denied("it was sent before a reconnect, and may have run; it is not sent again")
-        role, hosted = self._role(topic), topic.sid.startswith(OWN_ID_PREFIX)
-        if hosted and (topic.sid, topic.name) not in self._sessions:
-            # A session under this id that is still open could be another user's.
-            raise Denied("send initialize first")
-        if hosted and role is UNRESTRICTED:
-            return  # The connector reads it, and audits it.
-        request = messages.read(message.payload)
-        messages.authorize(request, role)
-        if not hosted:
-            _stand_in(request)
-            if request.method in ("tools/call", "prompts/get"):  # Erlang crashes without them.
-                request.params.setdefault("arguments", _NO_ARGUMENTS)
-            if adapter := self._sessions.get((topic.sid, topic.name)):
+        topic = route.topic
+        role = self._role(topic)
+        if route.is_hosted:
+            if (topic.sid, topic.name) not in self._sessions:
+                # A session under this id that is still open could be another user's.
+                raise Denied("send initialize first")
+            if role is UNRESTRICTED:
+                return payload  # The connector reads it, and audits it.
+        request = messages.read(payload)
+        if role is not UNRESTRICTED:
+            messages.authorize(request, role)
+        if not route.is_hosted:
+            method = request.method
+            if request.id in _STAND_INS and method:
+                request.set_id(_STAND_INS[request.id])
+            if "arguments" not in request.params and method in ("tools/call", "prompts/get"):
+                request.set_param("arguments", _NO_ARGUMENTS)  # Erlang crashes without them.
+            if self._sessions and (adapter := self._sessions.get((topic.sid, topic.name))):
                 adapter.adapt_request(request, self.site.tools(topic))
-            if request.method == "tools/call":
+            if method == "tools/call":
                 self._begin_call(request, topic)
-        message.payload, self._present = request.write(), True
+        self._present = True
+        return request.written
 
     def _begin_call(self, request: Checked, topic: Topic) -> None:
-        call = topic.sid, bytes(request.fields.get("id", b""))
-        if call in self._calls:
+        call, calls, caller, tool = (
+            (topic.sid, request.id),
+            self._calls,
+            self.caller,
+            request.subject,
+        )
+        if call in calls:
             self._end_call(call, "unknown")
-        elif len(self._calls) >= MAX_WATCHED_CALLS:
-            self._end_call(next(iter(self._calls)), "unknown")
-        event = Event(self.caller, "tools/call", "", topic.name, request.subject[:200], topic.sid)
+        elif len(calls) >= MAX_WATCHED_CALLS:
+            self._end_call(next(iter(calls)), "unknown")
+        line = Line(
+            "",
+            caller.identity,
+            caller.client_id,
+            "tools/call",
+            topic.name,
+            tool[:200],
+            topic.sid,
+            "",
+        )
         if self.site.audit_arguments:
-            event.arguments = Raw(jsonrpc.one_line(bytes(request.params["arguments"])))
-        self._calls[call] = event, self.site.clock()
+            line.arguments = Raw(jsonrpc.one_line(bytes(request.params["arguments"])))
+        calls[call] = line, self.site.clock()
 
     def _end_call(self, call: tuple[str, bytes], outcome: str) -> None:
-        event, began = self._calls.pop(call)
-        event.outcome, event.ms = outcome, int((self.site.clock() - began) * 1e6) / 1000
-        self.site.report(event)
+        line, began = self._calls.pop(call)
+        line.outcome, line.ms = outcome, int((self.site.clock() - began) * 1e6) / 1000
+        self.site.report(line)
 
-    def _filter(self, message: Publish, topic: Topic) -> None:
-        if topic.kind is Kind.SERVER_PRESENCE:
+    def _filters_rpc(self, route: Route) -> bool:
+        return not route.is_hosted or self.grant.roles is not None or self._fragile
+
+    def _filter(self, message: Publish, route: Route) -> None:
+        topic = route.topic
+        if not route.is_rpc and topic.kind is Kind.SERVER_PRESENCE:
             self._filter_presence(message, topic)
             return
         role = self._role(topic)
-        if role is UNRESTRICTED and topic.sid.startswith(OWN_ID_PREFIX) and not self._fragile:
-            return
         try:
             parsed = jsonrpc.parse(message.payload)
         except jsonrpc.RpcError as error:
             if role is UNRESTRICTED and messages.is_utf8(message.payload):
                 return
             raise Denied(error.message) from None
-        is_news = not parsed.id and parsed.method != DISCONNECTED
-        if self._fragile and is_news and topic.kind is Kind.RPC:
-            raise Denied("it would crash this client")
-        if parsed.method == "notifications/resources/updated":
-            if not role.allows_resource(jsonrpc.field(parsed.params, "uri", str) or ""):
-                raise Denied("not a resource of this role")
-        elif not parsed.method:
+        if not parsed.method:
             self._filter_response(message, parsed, topic, role)
+        elif self._fragile and route.is_rpc and not parsed.id and parsed.method != DISCONNECTED:
+            raise Denied("it would crash this client")
+        elif parsed.method == "notifications/resources/updated" and not role.allows_resource(
+            jsonrpc.field(parsed.params, "uri", str) or ""
+        ):
+            raise Denied("not a resource of this role")
 
     def _filter_response(
         self, message: Publish, response: jsonrpc.Message, topic: Topic, role: Role
     ) -> None:
         request_id, result = bytes(response.id), response.result
         if (call := (topic.sid, request_id)) in self._calls:
-            failed = result and bytes(result.get("isError", b"")) == b"true"
+            failed = result and result.get("isError") == _TRUE
             self._end_call(call, "error" if result is None else "tool_error" if failed else "ok")
         changed = False
-        if adapter := self._sessions.get((topic.sid, topic.name)):
+        if self._sessions and (adapter := self._sessions.get((topic.sid, topic.name))):
             if offer := adapter.second_offer(response, UNDECLARED in message.properties):
                 raise Diverted(self._notice(topic._replace(kind=Kind.CONTROL), offer))
             changed = result is not None and adapter.adapt_result(result)
@@ -227,8 +248,9 @@ class ClientGuard(Guard):
                 del self._sessions[topic.sid, topic.name]
         if result and ((role is not UNRESTRICTED and messages.confine(result, role)) or changed):
             message.payload = messages.replace_member(message.payload, "result", result)
-        if original := _STOOD_FOR.get(request_id):
-            message.payload = messages.replace_member(message.payload, "id", Raw(original))
+        if request_id in _STOOD_FOR:
+            original = Raw(_STOOD_FOR[request_id])
+            message.payload = messages.replace_member(message.payload, "id", original)
 
     def _filter_presence(self, message: Publish, topic: Topic) -> None:
         if message.payload:
@@ -240,8 +262,3 @@ class ClientGuard(Guard):
             self._role(topic, ())
         if topics.COMPONENT_TYPE.encode() not in message.properties:  # Erlang clients need it.
             message.properties += packets.write_properties(signature("mcp-server", topic.sid))
-
-
-def _stand_in(request: Checked) -> None:
-    if request.method and (stand_in := _STAND_INS.get(bytes(request.fields.get("id", b"")))):
-        request.fields["id"] = Raw(stand_in)

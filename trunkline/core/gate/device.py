@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from trunkline.core import topics
 from trunkline.core.gate import acl, packets
-from trunkline.core.gate.guard import UNDECLARED, Guard, read_topic
+from trunkline.core.gate.guard import UNDECLARED, Guard, Route, read_topic
 from trunkline.core.gate.messages import Denied, Presence
 from trunkline.core.gate.packets import Properties, Publish, Reason, Refusal
 from trunkline.core.gate.site import Caller, Site
@@ -113,15 +113,19 @@ class DeviceGuard(Guard):
             raise Denied("not for this server's name")
         return topic._replace(name=self._own_name or given)
 
+    def _sign(self, encoded: bytes) -> bytes:
+        return super()._sign(encoded) + (b"" if self.declared else UNDECLARED)
+
+    def _check_rpc(self, payload: bytes, route: Route, first: int) -> bytes:
+        if self._greeted and route.topic.cid in self._greeted and b'"result"' in payload:
+            # After a reconnect, Python and ESP32 devices answer a client that they know
+            # without subscribing again. Should this one still do so, that replaces ours.
+            self._note_subscription(route.topic.cid, by_wildcard=False)
+            self.omitted, self._hears_all = route.onward, False
+        return payload
+
     def _check(self, message: Publish, topic: Topic) -> None:
         if topic.kind is not Kind.SERVER_PRESENCE:
-            if not self.declared:
-                message.properties += UNDECLARED
-            if topic.cid in self._greeted and b'"result"' in message.payload:
-                # After a reconnect, Python and ESP32 devices answer a client that they know
-                # without subscribing again. Should this one still do so, that replaces ours.
-                self._note_subscription(topic.cid, by_wildcard=False)
-                self.omitted, self._hears_all = self.site.on_broker(topic), False
             return
         others = tuple(name for name in self._announced if name != topic.name)
         if len(others) >= MAX_NAMES:
@@ -137,10 +141,14 @@ class DeviceGuard(Guard):
                 message.payload = presence.write()
                 self.site.hear(topic, presence.roles)
 
-    def _filter(self, message: Publish, topic: Topic) -> None:
-        if message.first & packets.RETAIN and topic.kind in (Kind.CONTROL, Kind.RPC):
+    def _filters_rpc(self, route: Route) -> bool:
+        return False
+
+    def _filter(self, message: Publish, route: Route) -> None:
+        is_control = not route.is_rpc and route.topic.kind is Kind.CONTROL
+        if message.first & packets.RETAIN and (route.is_rpc or is_control):
             raise Denied("a retained request is an old one")
-        if topic.kind is Kind.CONTROL and not self._hears_all:
+        if is_control and not self._hears_all:
             for key, value in packets.read_properties(message.properties):
                 if key == packets.USER_PROPERTY:
                     name, cid = packets.read_user_property(value)

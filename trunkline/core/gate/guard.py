@@ -1,18 +1,21 @@
 """What the guards of devices and of clients have in common."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from trunkline.core import topics
-from trunkline.core.gate import acl, packets
+from trunkline.core.gate import acl, due, packets
 from trunkline.core.gate.messages import Denied
-from trunkline.core.gate.packets import Properties, Publish, Reason, Refusal
+from trunkline.core.gate.packets import QOS, RETAIN, Properties, Publish, Reason, Refusal
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
 from trunkline.core.topics import Kind, Topic
 
 MAX_ROUTES = 256  # Verdicts remembered for one connection, in each direction.
-# On the replies of a device whose CONNECT had no component type, for its client's guard, which may
+# On the messages of a device whose CONNECT had no component type, for its client's guard, which may
 # be on another node. That is how the Erlang SDK shows when it has agreed to the client's revision.
 UNDECLARED = packets.write_properties([packets.user_property("TRUNKLINE-UNDECLARED", "1")])
 _SET_BY_THE_GATE = (
@@ -24,9 +27,16 @@ _SET_BY_THE_GATE = (
 )
 
 
-class Route(NamedTuple):
+class Route(Struct, gc=False):
+    """The verdict on a topic, with what else follows from the topic alone."""
+
     topic: Topic  # As everyone else knows it.
     onward: bytes  # As the packet's next receiver does.
+    renamed: bool
+    is_rpc: bool
+    is_hosted: bool  # Whether the server is one of Trunkline's own.
+    stamped: bool = False  # Whether a delivery may have a deadline.
+    unread: bool = False  # Whether a delivery that is not retained needs no further look.
 
 
 class Diverted(Denied):
@@ -52,6 +62,7 @@ class Guard(ABC):
         "_receives",
         "_sends",
         "_signed",
+        "_signs_itself",
         "_unsigned",
         "caller",
         "declared",
@@ -66,8 +77,9 @@ class Guard(ABC):
         self.site, self.caller, self.grant, self.declared = site, caller, grant, declared
         self._sends: dict[bytes, Route] = {}
         self._receives: dict[bytes, Route] = {}
-        self._unsigned: bytes | None = None
-        self._signed = b""
+        # The properties of its last message, as they came with their length, and as they left.
+        self._unsigned = self._signed = b""
+        self._signs_itself = False
         self.omitted = b""  # A subscription that must go ahead of the message just published.
 
     def regrant(self, grant: Grant) -> None:
@@ -78,28 +90,52 @@ class Guard(ABC):
         self._sends.clear()
         self._receives.clear()
 
-    def publish(self, message: Publish) -> None:
-        """Turn the connection's message into what the broker gets, or raise Denied."""
-        route = self._sends.get(message.topic)
-        if route is None:
-            topic = self._may_publish(read_topic(message.topic))
-            self.site.check_levels(onward := self.site.on_broker(topic))
-            route = _remember(self._sends, message.topic, Route(topic, onward))
-        if message.properties != self._unsigned:
-            self._signed, self._unsigned = self._sign(message.properties), message.properties
-        message.properties = self._signed
-        message.first &= ~packets.RETAIN  # A retained call would run again on each reconnect.
-        self._check(message, route.topic)
-        message.topic = route.onward
+    def publish(self, data: bytes, body: int, topic: bytes) -> bytes:
+        """What the broker gets for the connection's PUBLISH. Raises Denied.
 
-    def deliver(self, message: Publish) -> None:
-        """Turn the broker's message into what the connection gets, or raise Denied."""
-        route = self._receives.get(message.topic)
+        Empty if the topic is not one of the protocol's. So is what `deliver` returns.
+        """
+        route = self._sends.get(topic) or self._outward(topic)
         if route is None:
-            own = self._may_receive(topic := read_topic(message.topic, self.site.broker_prefix))
-            route = _remember(self._receives, message.topic, Route(topic, own.text().encode()))
-        self._filter(message, route.topic)
+            return b""
+        first, after_topic = data[0], body + 2 + len(topic)
+        after_id = after_topic + 2 if first & QOS else after_topic
+        if not (self._unsigned and data.startswith(self._unsigned, after_id)):
+            sent = packets.read_publish(data, body, topic)
+            self._signed = self._sign(sent.properties)
+            self._signs_itself = self._signed == sent.properties
+            self._unsigned = data[after_id : len(data) - len(sent.payload)]
+        checked = payload = data[after_id + len(self._unsigned) :]
+        if route.is_rpc:
+            checked = self._check_rpc(payload, route, first)
+            if checked == payload and self._signs_itself and not (route.renamed or first & RETAIN):
+                return data
+        first &= ~RETAIN  # A retained call would run again on each reconnect.
+        message = Publish(route.onward, checked, self._signed, first, data[after_topic:after_id])
+        if not route.is_rpc:
+            self._check(message, route.topic)
+        return message.write()
+
+    def deliver(self, data: bytes, body: int, topic: bytes) -> bytes:
+        """What the connection gets for the broker's PUBLISH. Raises Denied."""
+        route = self._receives.get(topic) or self._inward(topic)
+        if route is None:
+            return b""
+        if route.unread and not data[0] & RETAIN:
+            return data
+        message = packets.read_publish(data, body, topic)
+        as_read = replace(message)
+        deadline = due.take(message) if route.stamped else None
+        if deadline is not None and deadline <= self.site.clock():
+            raise Denied("its caller has been told that it failed")
+        self._filter(message, route)
         message.topic = route.onward
+        if message != as_read:
+            data = message.write()
+        if deadline is not None:
+            data = due.Call(data)
+            data.deadline = deadline
+        return data
 
     def subscribe(self, pattern: bytes) -> Topic:
         """The subscription as everyone else would know it. Raises Denied."""
@@ -138,12 +174,37 @@ class Guard(ABC):
     def _may_subscribe(self, wanted: Topic) -> Topic: ...
 
     @abstractmethod
-    def _check(self, message: Publish, topic: Topic) -> None:
-        """The part of `publish` that depends on more than the topic."""
+    def _check_rpc(self, payload: bytes, route: Route, first: int) -> bytes:
+        """The part of `publish` that depends on more than the topic. Returns what is sent on."""
 
     @abstractmethod
-    def _filter(self, message: Publish, topic: Topic) -> None:
-        """The part of `deliver` that does."""
+    def _check(self, message: Publish, topic: Topic) -> None:
+        """The same for the other topics, where more than the payload may change."""
+
+    @abstractmethod
+    def _filter(self, message: Publish, route: Route) -> None:
+        """The part of `deliver` that depends on more than the topic."""
+
+    @abstractmethod
+    def _filters_rpc(self, route: Route) -> bool:
+        """Whether `_filter` has work on this route's messages, beyond retained ones."""
+
+    def _outward(self, encoded: bytes) -> Route | None:
+        if not self.site.is_guarded(encoded):
+            return None
+        topic = self._may_publish(read_topic(encoded))
+        self.site.check_levels(onward := self.site.on_broker(topic))
+        return _remember(self._sends, encoded, topic, onward)
+
+    def _inward(self, encoded: bytes) -> Route | None:
+        if not self.site.is_guarded(encoded):
+            return None
+        topic = read_topic(encoded, self.site.broker_prefix)
+        route = _remember(self._receives, encoded, topic, self._may_receive(topic).text().encode())
+        route.stamped = topic.kind is Kind.CONTROL or topic.cid.startswith(topics.OWN_ID_PREFIX)
+        changes = route.renamed or route.stamped
+        route.unread = route.is_rpc and not changes and not self._filters_rpc(route)
+        return route
 
     def _public(self, topic: Topic) -> Topic:
         return topic
@@ -177,8 +238,10 @@ def read_topic(encoded: bytes, prefix: bytes = topics.PREFIX.encode()) -> Topic:
     return topic
 
 
-def _remember(routes: dict[bytes, Route], key: bytes, route: Route) -> Route:
-    if route.topic.kind is Kind.RPC:  # The other topics are seldom used twice.
+def _remember(routes: dict[bytes, Route], key: bytes, topic: Topic, onward: bytes) -> Route:
+    renamed, is_hosted = onward != key, topic.sid.startswith(topics.OWN_ID_PREFIX)
+    route = Route(topic, onward if renamed else key, renamed, topic.kind is Kind.RPC, is_hosted)
+    if route.is_rpc:  # The other topics are seldom used twice.
         if len(routes) >= MAX_ROUTES:
             routes.clear()
         routes[key] = route

@@ -1,10 +1,10 @@
 """The JSON-RPC payloads that the gate checks or changes."""
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct, UnsetType
 
 from trunkline.core import jsonrpc, presence
-from trunkline.core.jsonrpc import Fields
+from trunkline.core.jsonrpc import ABSENT, Fields
 from trunkline.core.presence import DISCONNECTED
 from trunkline.core.roles import Role
 
@@ -17,7 +17,6 @@ _SUBJECTS = {
     "resources/unsubscribe": "uri",
 }
 _CHECKED_METHODS = (*_SUBJECTS, "completion/complete")
-_ENVELOPE = frozenset(("jsonrpc", "id", "method", "params", "result", "error"))
 _CHECKED_PARAMS = frozenset(("name", "uri", "ref", "arguments", "_meta"))
 _LISTS = ("tools", "name"), ("resources", "uri"), ("resourceTemplates", "uriTemplate")
 
@@ -33,19 +32,38 @@ class Denied(Exception):
         self.code = code  # Of the JSON-RPC error that answers a request.
 
 
+class Envelope(Struct, gc=False, forbid_unknown_fields=True, omit_defaults=True):
+    """The members that JSON-RPC has. A device could take any other for one of these."""
+
+    jsonrpc: Raw = ABSENT
+    id: Raw = ABSENT
+    method: str | UnsetType = UNSET
+    params: Fields | UnsetType | None = UNSET
+    result: Raw = ABSENT
+    error: Raw = ABSENT
+
+
+_decode_envelope = msgspec.json.Decoder(Envelope).decode
+
+
 class Checked(Struct, gc=False):
     """A client's message in which nothing can be read in two ways."""
 
-    fields: Fields
+    envelope: Envelope
+    id: bytes  # Empty in a notification.
+    method: str  # Empty in a response.
     params: Fields
-    method: str = ""  # Empty in a response.
-    subject: str = ""  # The tool or the resource.
+    subject: str  # The tool or the resource.
+    written: bytes  # What is forwarded is written from what was checked.
 
-    def write(self) -> bytes:
-        """What is forwarded is written from what was checked."""
-        if self.params:
-            return jsonrpc.encode(self.fields | {"params": self.params})
-        return jsonrpc.encode(self.fields)
+    def set_param(self, key: str, value: Raw) -> None:
+        self.params[key] = value
+        self.envelope.params = self.params
+        self.written = jsonrpc.encode(self.envelope)
+
+    def set_id(self, encoded: bytes) -> None:
+        self.id, self.envelope.id = encoded, Raw(encoded)
+        self.written = jsonrpc.encode(self.envelope)
 
 
 def is_utf8(payload: bytes) -> bool:
@@ -57,39 +75,35 @@ def is_utf8(payload: bytes) -> bool:
 
 def read(payload: bytes) -> Checked:
     """Raises Denied for what another JSON parser could understand differently."""
-    if not is_utf8(payload):
+    if not (payload.isascii() or is_utf8(payload)):
         raise Denied("the message is not UTF-8")
     try:
-        fields = jsonrpc.decode_fields(payload)
-        encoded = fields.get("params")
-        params = jsonrpc.decode_fields(encoded) if encoded and bytes(encoded) != b"null" else {}
-        method = _decode_text(fields["method"]) if "method" in fields else ""
+        envelope = _decode_envelope(payload)
+        method, params = envelope.method or "", envelope.params or {}
         subject = _decode_text(params[_SUBJECTS[method]]) if method in _SUBJECTS else ""
     except KeyError:
         raise Denied(f"{method} needs params.{_SUBJECTS[method]}") from None
     except jsonrpc.BAD_JSON as error:
         raise Denied(f"the message is not one JSON-RPC object ({error})") from None
-    if not _ENVELOPE.issuperset(fields):
-        _refuse_lookalikes(fields, _ENVELOPE)
     if not _CHECKED_PARAMS.issuperset(params):
-        _refuse_lookalikes(params, _CHECKED_PARAMS)
-    if method not in _CHECKED_METHODS and ("method" in fields or "id" not in fields):
+        _refuse_lookalikes(params)
+    request_id = bytes(envelope.id)
+    if method not in _CHECKED_METHODS and (envelope.method is not UNSET or not request_id):
         lookalike = method.strip().casefold().startswith(_CHECKED_METHODS)
         if lookalike or not method or not method.isprintable():
             raise Denied("the message has no valid method")
-    if "id" in fields and not jsonrpc.is_id(bytes(fields["id"])):
+    if request_id and not jsonrpc.is_id(request_id):
         raise Denied("the id must be a string or a number")
-    message = Checked(fields, params, method, subject)
-    written = message.write()
+    written = jsonrpc.encode(envelope)
     if written != payload and written.count(b'"') < payload.count(b'"'):
         raise Denied("the message repeats a key")
-    return message
+    return Checked(envelope, request_id, method, params, subject, written)
 
 
-def _refuse_lookalikes(fields: Fields, known: frozenset[str]) -> None:
+def _refuse_lookalikes(params: Fields) -> None:
     """C parsers end a key at a null character, and many parsers ignore its case."""
-    for key in fields.keys() - known:
-        if (meant := key.partition("\0")[0].casefold()) in known:
+    for key in params.keys() - _CHECKED_PARAMS:
+        if (meant := key.partition("\0")[0].casefold()) in _CHECKED_PARAMS:
             raise Denied(f"the message has a key that a device could take for {meant!r}")
 
 
@@ -104,7 +118,7 @@ def authorize(message: Checked, role: Role) -> None:
         allowed = role.allows_tool(message.subject)
     elif method == "completion/complete" and role.resources is not None:
         ref = jsonrpc.field(message.params, "ref", Fields) or {}
-        message.params["ref"] = jsonrpc.raw(ref)  # Without repeated keys.
+        message.set_param("ref", jsonrpc.raw(ref))  # Without repeated keys.
         uri = jsonrpc.field(ref, "uri", str)
         allowed = ref.keys() <= {"type", "name", "title"} or (
             ref.keys() <= {"type", "uri"} and uri in role.resources

@@ -108,12 +108,15 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
     low = data[at]
     if low < 0x80:
         return low, at + 1
-    value = low & 0x7F
-    for shift in 7, 14, 21:
+    second = data[at + 1]
+    if second < 0x80:
+        return second * 0x80 + low - 0x80, at + 2
+    value = (second - 0x80) * 0x80 + low - 0x80
+    for shift in 14, 21:
         at += 1
-        digit = data[at]
+        digit = data[at + 1]
         if digit < 0x80:
-            return value | digit << shift, at + 1
+            return value | digit << shift, at + 2
         value |= (digit & 0x7F) << shift
     raise Refusal(Reason.MALFORMED, "a length runs over four bytes")
 

@@ -2,13 +2,11 @@
 
 from contextlib import suppress
 
-from msgspec.structs import replace
-
-from trunkline.core.gate import acl, due, messages, packets
+from trunkline.core.gate import acl, messages, packets
 from trunkline.core.gate.guard import Diverted, Guard, read_topic
 from trunkline.core.gate.messages import Denied
-from trunkline.core.gate.packets import Frame, Publish, Reader, Reason, Refusal
-from trunkline.core.gate.site import Caller, Event, Site
+from trunkline.core.gate.packets import PUBLISH, RETAIN, Frame, Publish, Reader, Reason, Refusal
+from trunkline.core.gate.site import Caller, Site
 from trunkline.core.topics import Kind
 
 MAX_FILTERS = 1024  # In one SUBSCRIBE or UNSUBSCRIBE.
@@ -77,14 +75,19 @@ class Relay:
         """Raises Refusal or NeedsGuard."""
         data, body = frame
         kind = data[0] & 0xF0
-        if kind == packets.PUBLISH:
-            topic = packets.read_topic(data, body)
-            if self._site.is_guarded(topic):
-                self._publish(frame, topic, to_broker, to_client)
-            elif topic:
-                to_broker.append(data)
-            else:
-                raise Refusal(Reason.BAD_ALIAS, "PUBLISH needs a topic; aliases were not offered")
+        if kind == PUBLISH:
+            topic, guard = packets.read_topic(data, body), self.guard
+            try:
+                if guard and (checked := guard.publish(data, body, topic)):
+                    if guard.omitted:
+                        to_broker.append(self._subscribe_for(guard))
+                    self.credit -= PRESENCE_COST if checked[0] & RETAIN else MESSAGE_COST
+                    to_broker.append(checked)
+                else:
+                    self._check_unguarded(topic)
+                    to_broker.append(data)
+            except Denied as denial:
+                self._refuse(frame, topic, denial, to_client)
         elif kind == packets.SUBSCRIBE:
             self._subscribe(frame, to_broker, to_client)
         elif kind == packets.UNSUBSCRIBE and self.guard:
@@ -104,11 +107,19 @@ class Relay:
         """Raises Refusal."""
         data, body = frame
         kind = data[0] & 0xF0
-        if kind == packets.PUBLISH:
-            topic = packets.read_topic(data, body)
-            if self._site.is_guarded(topic) and not (
-                data := self._deliver(frame, topic, to_broker)
-            ):
+        if kind == PUBLISH:
+            topic, guard = packets.read_topic(data, body), self.guard
+            try:
+                if guard and (checked := guard.deliver(data, body, topic)):
+                    data = checked
+                    if len(data) > self.size_limit:
+                        raise Denied("it is larger than the connection takes")
+                    self.credit += DELIVERY_CREDIT
+                elif self._site.is_guarded(topic):
+                    raise Denied("the topic is reserved")
+            except Denied as denial:
+                if isinstance(denial, Diverted):
+                    to_broker.append(denial.answer.write())
                 to_broker.append(self.discard(frame))
                 return
         elif kind == packets.SUBACK:
@@ -137,51 +148,26 @@ class Relay:
             self._discarded[answer[-2:]] = None
         return answer
 
-    def _deliver(self, frame: Frame, topic: bytes, to_broker: list[bytes]) -> bytes:
-        if self.guard is None:
-            return b""
-        message = packets.read_publish(frame[0], frame[1], topic)
-        as_read, deadline = replace(message), due.take(message)
-        if deadline is not None and deadline <= self._site.clock():
-            return b""
-        try:
-            self.guard.deliver(message)
-        except Denied as denial:
-            if isinstance(denial, Diverted):
-                to_broker.append(denial.answer.write())
-            return b""
-        self.credit += DELIVERY_CREDIT
-        data = frame[0] if message == as_read else message.write()
-        if deadline is not None:
-            data = due.Call(data)
-            data.deadline = deadline
-        return data if len(data) <= self.size_limit else b""
+    def _check_unguarded(self, topic: bytes) -> None:
+        if not topic:
+            raise Refusal(Reason.BAD_ALIAS, "PUBLISH needs a topic; aliases were not offered")
+        if self._site.is_guarded(topic):
+            if self.barred:
+                raise Denied(self.barred)
+            raise NeedsGuard(acl.side_of(read_topic(topic), self.caller.client_id, publishes=True))
 
-    def _publish(
-        self, frame: Frame, topic: bytes, to_broker: list[bytes], to_client: list[bytes]
-    ) -> None:
-        message = packets.read_publish(frame[0], frame[1], topic) if self.version == 5 else None
-        try:
-            if self.guard is None or message is None:
-                if self.barred:
-                    raise Denied(self.barred)
-                side = acl.side_of(read_topic(topic), self.caller.client_id, publishes=True)
-                raise NeedsGuard(side)
-            as_read = replace(message)
-            self.guard.publish(message)
-        except Denied as denial:
-            self._deny("publish", topic, str(denial), message.payload if message else b"")
-            to_client.append(self.decline(frame))
-            if self.guard and message and (answer := self.guard.answer(message, denial)):
-                data = answer.write()
-                to_client.append(data if len(data) <= self.size_limit else b"")
-        else:
-            if self.guard.omitted:
-                to_broker.append(packets.subscribe(_OWN_ID, self.guard.omitted, packets.NO_LOCAL))
-                self.guard.omitted = b""
-                self._own_subscriptions += 1
-            self.credit -= PRESENCE_COST if message.first & packets.RETAIN else MESSAGE_COST
-            to_broker.append(frame[0] if message == as_read else message.write())
+    def _subscribe_for(self, guard: Guard) -> bytes:
+        pattern, guard.omitted = guard.omitted, b""
+        self._own_subscriptions += 1
+        return packets.subscribe(_OWN_ID, pattern, packets.NO_LOCAL)
+
+    def _refuse(self, frame: Frame, topic: bytes, denial: Denied, to_client: list[bytes]) -> None:
+        message = packets.read_publish(*frame, topic) if self.version == 5 else None
+        self._deny("publish", topic, str(denial), message.payload if message else b"")
+        to_client.append(self.decline(frame))
+        if self.guard and message and (answer := self.guard.answer(message, denial)):
+            data = answer.write()
+            to_client.append(data if len(data) <= self.size_limit else b"")
 
     def _subscribe(self, frame: Frame, to_broker: list[bytes], to_client: list[bytes]) -> None:
         head, filters = self._read_filters(frame, options=1)
@@ -246,12 +232,12 @@ class Relay:
 
     def _deny(self, action: str, topic: bytes, cause: str, payload: bytes = b"") -> None:
         self.credit -= DENIAL_COST
-        event = Event(self.caller, action, "denied", name=topic[:300].decode(errors="replace"))
-        event.reason = cause
+        line = self.caller.denial(action, cause)
+        line.name = topic[:300].decode(errors="replace")
         with suppress(Denied):
             target = read_topic(topic)
-            event.server, event.device = target.name, target.sid
+            line.server, line.device = target.name, target.sid
             _, method, subject = messages.describe(payload)
             if method and target.kind in (Kind.CONTROL, Kind.RPC):
-                event.method, event.name = method[:100], subject[:200] or event.name
-        self._site.report(event)
+                line.method, line.name = method[:100], subject[:200] or line.name
+        self._site.report(line)

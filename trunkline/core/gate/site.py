@@ -4,9 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from trunkline.core import jsonrpc, presence, topics
+from trunkline.core.audit import Line
 from trunkline.core.catalogue import Catalogue
 from trunkline.core.gate.messages import Denied
 from trunkline.core.roles import Role
@@ -20,29 +21,18 @@ class Caller(Struct, frozen=True, gc=False):
     client_id: str
     identity: str  # Empty if anonymous.
 
-
-class Event(Struct, gc=False):
-    """A call or a denial, for the audit file."""
-
-    caller: Caller
-    method: str
-    outcome: str
-    server: str = ""
-    name: str = ""
-    device: str = ""
-    reason: str = ""
-    ms: float = 0.0
-    arguments: Raw | None = None
+    def denial(self, method: str, cause: str) -> Line:
+        return Line("", self.identity, self.client_id, method, "", "", "", "denied", 0.0, cause)
 
 
-@dataclass
+@dataclass(slots=True)
 class Site:
     catalogue: Catalogue
     configured_names: frozenset[str]  # Of hosted servers, known before the catalogue has them.
     broker_prefix: bytes
     vouch_key: bytes
     clock: Callable[[], float]  # Unix time.
-    report: Callable[[Event], object]
+    report: Callable[[Line], object]
     audit_arguments: bool = False
     splits_at_dots: Callable[[], bool] = lambda: False  # Whether the broker may read `.` as `/`.
     _heard: OrderedDict[tuple[str, str], tuple[tuple[Role, ...], float]] = field(
