@@ -43,10 +43,13 @@ class _Client(Struct, array_like=True):
     subscriptions: dict[Place, wire.Call] = {}
 
 
+_decode_kept = msgspec.msgpack.Decoder(tuple[dict[str, _Client], dict[bytes, str]]).decode
+
+
 class Owner(Actor, ABC):
     """A subclass decides which session serves a call.
 
-    Subscriptions and log levels are kept in a file, so that they outlive this process.
+    Subscriptions, log levels and the holders of tasks are kept in a file, to outlive this process.
     """
 
     @abstractmethod
@@ -71,7 +74,8 @@ class Owner(Actor, ABC):
         self._file = self.process.home.run / f"{self.process.name}.clients"
         self._clients: dict[str, _Client] = {}
         with suppress(OSError, msgspec.DecodeError):
-            self._clients = msgspec.msgpack.decode(self._file.read_bytes(), type=dict[str, _Client])
+            self._clients, self.desk.tasks.identities = _decode_kept(self._file.read_bytes())
+        self.desk.tasks.on_change = self._save_soon
         self._seen = dict.fromkeys(self._clients, time.monotonic())
         self._holders: dict[tuple[str, Place], Session] = {}
         self._unsaved = False
@@ -86,6 +90,7 @@ class Owner(Actor, ABC):
         self.scope.every(0.05, desk.expire)
         self.scope.every(1.0, self.resubscribe)
         self.scope.every(60.0, self._expire_clients)
+        self.scope.on_close(self._save)
         self.scope.on_close(self._fail_all)
 
     def drain(self) -> None:
@@ -107,8 +112,13 @@ class Owner(Actor, ABC):
                 self._change_client(edge, call)
                 return
             session = self.session_for(call)
-            if call.method == "tasks/list" and session.identity is None:
-                raise NotSent(f"{session.label} is shared, so it would list other callers' tasks.")
+            if session.identity is None and call.method[:6] == "tasks/":
+                if call.method == "tasks/list":
+                    raise NotSent(f"{session.label} is shared, so it would list others' tasks.")
+                if not self.desk.tasks.allow(call):
+                    error = RpcError(jsonrpc.INVALID_PARAMS, "Task not found.").body()
+                    edge.send(wire.Reply(call.id, wire.Status.ERROR, error))
+                    return
             session.submit(edge, call)
         except NotSent as refusal:
             self._fail(edge, call, "not_sent", str(refusal))
@@ -215,11 +225,13 @@ class Owner(Actor, ABC):
     def _save_soon(self) -> None:
         if not self._unsaved:
             self._unsaved = True
-            self.scope.later(len(self._clients) / 10_000, self._save)
+            size = len(self._clients) + len(self.desk.tasks.identities)
+            self.scope.later(size / 10_000, self._save)
 
     def _save(self) -> None:
-        self._unsaved = False
-        self.store(self._file, self._clients)
+        if self._unsaved:
+            self._unsaved = False
+            self.store(self._file, (self._clients, self.desk.tasks.identities))
 
     def _broadcast(self, message: wire.Message) -> None:
         for peer in self.process.port.peers.values():

@@ -4,21 +4,17 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-import msgspec
-from msgspec import Raw
-
 from trunkline.actors.edge.announcer import Announcer, Listener
 from trunkline.actors.edge.dispatcher import Dispatcher
 from trunkline.actors.edge.exchange import Exchange, Sink
 from trunkline.core import greeting, jsonrpc, revisions, screening
-from trunkline.core.jsonrpc import INVALID_REQUEST, MAX_BATCH, RpcError
+from trunkline.core.jsonrpc import INVALID_REQUEST, RpcError
 from trunkline.core.revisions import MODERN
 from trunkline.services.http.connection import Connection, Request
 from trunkline.services.http.sinks import Batch, Response, refuse
 from trunkline.services.http.visit import Ticket, Tickets, Visit, new_session
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_decode_batch = msgspec.json.Decoder(list[Raw]).decode
 
 
 class Streamable:
@@ -118,18 +114,13 @@ class Streamable:
 
     def batch(self, body: bytes, visit: Visit, sink: Sink) -> bool:
         """Serve a batch. False if nothing in it needs a response."""
-        try:
-            items = _decode_batch(body)
-        except jsonrpc.BAD_JSON as error:
-            raise RpcError(jsonrpc.PARSE_ERROR, f"Parse error: {error}") from None
+        items = jsonrpc.batch(body)
         if visit.client.caller.version != "2025-03-26" or visit.stated_version == MODERN:
             raise RpcError(INVALID_REQUEST, "Only revision 2025-03-26 has batches.")
-        if not 0 < len(items) <= MAX_BATCH:
-            raise RpcError(INVALID_REQUEST, f"A batch holds from 1 to {MAX_BATCH} messages.")
         batch = Batch(sink)
         for item in items:
             try:
-                exchange = self.read(bytes(item), visit, None, batch)
+                exchange = self.read(item, visit, None, batch)
                 if exchange and exchange.method == "initialize":
                     cause = "initialize cannot be part of a batch."
                     raise RpcError(INVALID_REQUEST, cause, None, exchange.id)

@@ -66,6 +66,7 @@ class Message(Struct, gc=False):
 
 
 _decode_message = msgspec.json.Decoder(Message).decode
+_decode_batch = msgspec.json.Decoder(list[Raw]).decode
 # How deep msgspec can nest depends on how deep the stack already is, and the parts of a message are
 # decoded again later, from deeper stacks. So one that could be near the limit is first read through
 # this many nested calls: what passes here cannot raise RecursionError anywhere else.
@@ -104,9 +105,14 @@ def _id_in(data: bytes) -> bytes:
 
 
 def batch(data: bytes) -> list[bytes]:
-    """The messages of a batch. Empty if it is not one, or is too long."""
-    items = field({"": Raw(data)}, "", list[Fields]) or []
-    return [encode(item) for item in items] if len(items) <= MAX_BATCH else []
+    """The items of a batch. Raises RpcError."""
+    try:
+        items = _decode_batch(data)
+    except BAD_JSON as error:
+        raise RpcError(PARSE_ERROR, f"Parse error: {error}") from None
+    if not 0 < len(items) <= MAX_BATCH:
+        raise RpcError(INVALID_REQUEST, f"A batch holds from 1 to {MAX_BATCH} messages.")
+    return [bytes(item) for item in items]
 
 
 def is_id(encoded: bytes) -> bool:

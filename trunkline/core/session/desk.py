@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from trunkline.core import wire
 from trunkline.core.jsonrpc import INTERNAL_ERROR, RpcError
 from trunkline.core.outcomes import Outcome
+from trunkline.core.session.holders import TaskHolders
 
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
@@ -106,6 +107,7 @@ class Desk:
         self.questions: dict[str, Question] = {}  # By handle.
         self.parked: dict[str, Job] = {}  # By requestState.
         self.log_levels: dict[str, str] = {}  # By the caller's session.
+        self.tasks = TaskHolders()
 
     def cancel(self, edge: Edge, call_id: int) -> None:
         if job := self.jobs.get((edge, call_id)):

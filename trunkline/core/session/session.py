@@ -168,8 +168,7 @@ class Session(ABC):
         try:
             message = jsonrpc.parse(data)
         except jsonrpc.RpcError as error:
-            batch = jsonrpc.batch(data) if self.version == "2025-03-26" else []
-            if batch:
+            if self.version == "2025-03-26" and (batch := _messages_of(data)):
                 for item in batch:
                     self.receive(item, cause)
                 return
@@ -352,6 +351,8 @@ class Session(ABC):
                 revisions.antiquate(result, call.method)
             if version < "2025-06-18" and call.request_id:
                 revisions.degrade(result, version)
+        if ("task" in result or "taskId" in result) and self.identity is None and not self.target:
+            self.desk.tasks.note(call, result)
         status = wire.Status.TOOL_ERROR if result.get("isError") == _TRUE else wire.Status.OK
         job.edge.send(wire.Reply(call.id, status, jsonrpc.encode(result)))
 
@@ -393,3 +394,12 @@ class Session(ABC):
     def offers(self, capability: str, feature: str) -> bool:
         declared = self.capabilities.get(capability)
         return isinstance(declared, dict) and declared.get(feature) is True
+
+
+def _messages_of(batch: bytes) -> list[bytes]:
+    """Empty unless it is a batch of objects."""
+    try:
+        items = jsonrpc.batch(batch)
+    except jsonrpc.RpcError:
+        return []
+    return items if all(item.startswith(b"{") for item in items) else []
