@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -90,6 +91,8 @@ class Tree:
 
     def __exit__(self, *_):
         self.stop()
+        if not self.home.run.is_relative_to(self.home.state):  # Too long a path for sockets.
+            shutil.rmtree(self.home.run, ignore_errors=True)
 
     def write(self, name, content) -> Path:
         path = self.directory / name

@@ -83,7 +83,7 @@ class Events:
         self.response = self._connection.getresponse()
         assert self.response.headers.get_content_type() == "text/event-stream", self.response.read()
         self._events = queue.Queue()
-        self.comments = 0
+        self.comments, self.ended = 0, threading.Event()
         threading.Thread(target=self._read, daemon=True).start()
 
     def __enter__(self):
@@ -97,6 +97,14 @@ class Events:
         data = self._events.get(timeout=timeout)
         return json.loads(data) if data and data[0] in "{[" else data
 
+    @property
+    def messages(self):
+        """Those that have come, and that `next()` has not taken."""
+        return [json.loads(data) for data in list(self._events.queue) if data]
+
+    def methods(self):
+        return [message.get("method") for message in self.messages]
+
     def _read(self):
         with suppress(OSError, http.client.HTTPException):
             for line in self.response:
@@ -104,6 +112,7 @@ class Events:
                 if line.startswith(b"data:"):
                     self._events.put(line[5:].strip().decode())
         self._events.put(None)
+        self.ended.set()
 
 
 def session_headers(client):

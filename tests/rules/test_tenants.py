@@ -12,7 +12,7 @@ from urllib.request import Request, urlopen
 import pytest
 
 from tests.harness import MODERN, Mcp, Tree, eventually
-from tests.rules.parts import SECRET, Stream, client, example, knock, token
+from tests.rules.parts import SECRET, client, example, knock, stream_of, token
 from trunkline.demo import NOTES_SERVER
 from trunkline.services.gate.passwords import add_user
 from trunkline.sim import Client, Device
@@ -143,7 +143,7 @@ def test_a_tenant_reads_and_follows_only_its_own_devices_resources(tree, site):
     theirs = {"uri": template["uriTemplate"].format(device="zeta.hall")}
     assert "Ignore" in json.dumps(zoe.result("resources/read", theirs))
     assert refused(alice.request("resources/read", theirs))
-    with Stream(alice) as unheard, Stream(zoe) as heard:
+    with stream_of(alice) as unheard, stream_of(zoe) as heard:
         assert refused(alice.request("resources/subscribe", theirs))
         alice.result("resources/subscribe", {"uri": theirs["uri"].replace("zeta", "acme")})
         zoe.result("resources/subscribe", theirs)
@@ -166,8 +166,8 @@ def test_a_tenant_does_not_hear_of_anothers_devices(tree, site):
     extra = ToolType("home/fan")
     extra.tool(name="spin", description="Spin.")(lambda: "spinning")
     with (
-        Stream(client(tree, token(tenant="acme"))) as alice,
-        Stream(client(tree, token("zoe", tenant="zeta"))) as zoe,
+        stream_of(client(tree, token(tenant="acme"))) as alice,
+        stream_of(client(tree, token("zoe", tenant="zeta"))) as zoe,
         site.device("zeta", "fan", extra),
     ):
         eventually(lambda: "notifications/tools/list_changed" in zoe.methods())
@@ -225,7 +225,7 @@ def test_a_devices_password_does_not_make_it_a_client(tree):
 
 def test_a_token_and_its_stream_end_at_expiry(tree):
     mcp = client(tree, token(tenant="acme", ttl=2.5))
-    with Stream(mcp) as stream:
+    with stream_of(mcp) as stream:
         assert not stream.ended.is_set()
         assert stream.ended.wait(20)
     assert mcp.post("ping").status == 401
@@ -246,7 +246,7 @@ def test_token_and_explain_commands(tree):
 
 def test_new_rules_reach_open_sessions_and_streams(tree, site, restore):
     alice, zoe = client(tree, token(tenant="acme")), client(tree, token("zoe", tenant="zeta"))
-    with Stream(alice) as kept, Stream(zoe) as dropped:
+    with stream_of(alice) as kept, stream_of(zoe) as dropped:
         only_notes = {"condition": "select * where claims.tenant = 'acme'"}
         tree.write("http_clients.json", [only_notes | {"server_name_filters": ["notes"]}])
         tree.reload()

@@ -13,7 +13,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.harness import Mcp, Tree, eventually
-from tests.rules.parts import SECRET, Stream, client, example, knock, token
+from tests.rules.parts import SECRET, client, example, knock, stream_of, token
 from trunkline.core.principal import OPERATOR_KEY, operator_token
 from trunkline.demo import lamp, thermostat
 from trunkline.sim import Device
@@ -119,7 +119,7 @@ def test_an_operator_needs_no_token_from_the_issuer(oauth):
 
 def test_rotation(oauth, issuer):
     old = issuer.token()
-    with Stream(client(oauth, old)) as stream:
+    with stream_of(client(oauth, old)) as stream:
         issuer.published = ["first", "second"]
         assert knock(oauth, issuer.token("second")).status == 200
 
@@ -189,7 +189,7 @@ def test_reload_turns_tokens_on_and_changes_the_secret(tmp_path):
         tree.write("r.json", rules)
         tree.reload()
         eventually(lambda: knock(tree, "anything").status == 200)
-        with Stream(Mcp(tree.url)) as anonymous:
+        with stream_of(Mcp(tree.url)) as anonymous:
             tree.configure(f'{base}jwt_secret = "{SECRET}"')
             tree.reload()
             assert anonymous.ended.wait(20)
