@@ -51,8 +51,10 @@ def caller(tree, era, user):
 
 def make(client, task):
     made = {"taskId": task, "status": "working"}
-    result = made | {"resultType": "task"} if client.version == MODERN else {"task": made}
-    client.result("tools/call", {"name": "give", "arguments": result})
+    if client.version == MODERN:
+        client.result("tools/call", {"name": "give", "arguments": made | {"resultType": "task"}})
+    else:
+        client.result("tools/call", {"name": "give", "arguments": {"task": made}, "task": {}})
 
 
 def finds(client, task, method="tasks/get", **more):
@@ -66,6 +68,7 @@ def test_only_its_holder_reads_or_cancels_a_task(tree, era):
     ann, bob = caller(tree, era, "ann"), caller(tree, era, "bob")
     make(ann, f"{era}-1")
     make(bob, f"{era}-2")
+    bob.call("give", {"content": [], "taskId": f"{era}-1", "task": {"taskId": f"{era}-1"}})
     assert not finds(bob, f"{era}-1") and not finds(bob, f"{era}-1", "tasks/cancel")
     assert not finds(bob, f"{era}-2", TaskId=f"{era}-1") and not finds(ann, f"{era}-3")
     assert finds(caller(tree, era, "ann"), f"{era}-1")
@@ -95,7 +98,8 @@ def test_a_greedy_identity_loses_its_own_oldest_tasks():
 
     holders = TaskHolders(limit=10)
     for identity, task in ("ann", "a"), *(("bob", str(n)) for n in range(30)):
-        holders.note(call(identity, "tools/call"), {"taskId": jsonrpc.raw(task)})
+        made = jsonrpc.encode({"resultType": "task", "taskId": task})
+        holders.note(call(identity, "tools/call"), jsonrpc.decode_fields(made))
     assert len(holders.identities) <= 10 and holders.allow(call("ann", "tasks/get", "a"))
     kept = [n for n in range(30) if holders.allow(call("bob", "tasks/get", str(n)))]
     assert len(kept) >= 8 and kept == list(range(30 - len(kept), 30))

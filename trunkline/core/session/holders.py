@@ -19,9 +19,14 @@ class TaskHolders:
         self.on_change: Callable[[], object] = lambda: None
 
     def note(self, call: wire.Call, result: Fields) -> None:
-        """Take in a result that may have made a task. The legacy era has it under `task`."""
-        task = field(field(result, "task", Fields) or result, "taskId", str)
-        if task is None or call.method.startswith("tasks/"):
+        """Take in a result that may have made a task. One that only names a task gives none."""
+        if field(result, "resultType", str) == "task":
+            task = field(result, "taskId", str)
+        elif "task" in jsonrpc.decode_fields(call.params):  # The legacy era's is asked for.
+            task = field(field(result, "task", Fields), "taskId", str)
+        else:
+            return
+        if task is None:
             return
         self.identities.pop(key := _key(call, task), None)
         self.identities[key] = call.caller.identity
