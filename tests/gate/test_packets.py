@@ -244,6 +244,15 @@ def test_lengths_at_the_edges_of_their_widths(number):
     assert packets.read_varint(b"x" + encoded + b"\xff", 1) == (number, 1 + len(encoded))
 
 
+@pytest.mark.parametrize("prefix", [b"$mcp-", b"x/mcp-"])
+@pytest.mark.parametrize("payload", [b'{"id":"_tl:0","result":{}}', b"\xff"])
+def test_a_hosted_server_s_reply_reaches_an_unrestricted_client_as_it_is(prefix, payload):
+    guard = relay_for(ClientGuard, 5, None).guard
+    guard.site.broker_prefix, topic = prefix, prefix + b"rpc/me/_tl1/a"
+    delivered = guard.deliver(*packets.frame_of(packets.Publish(topic, payload).write()), topic)
+    assert delivered == packets.Publish(b"$mcp-rpc/me/_tl1/a", payload).write()
+
+
 def test_broker_addresses():
     address = brokers.parse("WSS://us%40er:p%2Fw@[::1]?token=t")
     assert (address.username, address.password, address.path) == ("us@er", "p/w", "/mqtt?token=t")

@@ -217,6 +217,8 @@ class ClientGuard(Guard):
             self._filter_presence(message, topic)
             return
         role = self._role(topic)
+        if route.is_hosted and role is UNRESTRICTED and not self._fragile:
+            return
         try:
             parsed = jsonrpc.parse(message.payload)
         except jsonrpc.RpcError as error:
@@ -248,7 +250,7 @@ class ClientGuard(Guard):
                 del self._sessions[topic.sid, topic.name]
         if result and ((role is not UNRESTRICTED and messages.confine(result, role)) or changed):
             message.payload = messages.replace_member(message.payload, "result", result)
-        if request_id in _STOOD_FOR:
+        if request_id in _STOOD_FOR and not topic.sid.startswith(OWN_ID_PREFIX):
             original = Raw(_STOOD_FOR[request_id])
             message.payload = messages.replace_member(message.payload, "id", original)
 
