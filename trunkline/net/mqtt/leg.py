@@ -29,17 +29,7 @@ class Leg:
     once: with None if the peer has gone, or with a Refusal from the framing or from `on_read`.
     """
 
-    __slots__ = (
-        "_scope",
-        "_websocket",
-        "cause",
-        "framer",
-        "frames",
-        "on_end",
-        "on_read",
-        "stream",
-        "write",
-    )
+    __slots__ = ("_scope", "_websocket", "cause", "framer", "frames", "on_end", "on_read", "stream")
 
     def __init__(
         self,
@@ -67,12 +57,14 @@ class Leg:
             from trunkline.net.mqtt import websocket
 
             self._websocket = websocket.WebSocket(self.stream, address, origins)
-        self.write: Callable[[bytes], None] = (self._websocket or self.stream).write
 
     @property
     def held(self) -> int:
         """The bytes that it keeps in memory."""
         return len(self.framer.partial) + self.stream.backlog
+
+    def write(self, data: bytes) -> None:
+        (self._websocket or self.stream).write(data)
 
     def end(self, last_words: bytes = b"") -> None:
         """Close, after a short wait if something is unwritten. No callback runs afterwards."""
