@@ -82,7 +82,7 @@ class Dispatcher(Actor):
         elif message.method == "notifications/cancelled":
             request_id = bytes((message.params or {}).get("requestId", b""))[:1024]
             if not self._board.cancel_request(session, request_id):
-                self._board.broadcast(wire.CancelRequest(session, request_id))
+                self._board.end_everywhere(wire.CancelRequest(session, request_id))
         elif message.method == "notifications/roots/list_changed":
             self._board.broadcast(wire.Notify(client.caller, "", message.method, b""))
 
@@ -96,7 +96,7 @@ class Dispatcher(Actor):
     def end_session(self, session: str) -> None:
         """Free all that a legacy session holds, everywhere."""
         self._announcer.end(session)
-        self._board.broadcast(wire.EndSession(session))
+        self._board.end_everywhere(wire.EndSession(session))
 
     def _greet(self, exchange: Exchange, since: float | None = None) -> None:
         view, since = exchange.client.view(self.views), since or time.monotonic()

@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 GRACE = 0.3  # Past a deadline, the owner has this long to say what became of the call.
 HOLD = 0.3  # How long a call waits, unsent, for a link that may be about to come up.
+REPEAT_FOR, MAX_REPEATED = 10.0, 1024  # What a front end is told when its link comes up.
 MAX_BYTES_IN_FLIGHT = 256 * 2**20
 SMALL_CALL = 64 * 1024  # Gets in even then, so that one caller's large calls keep no other out.
 
@@ -56,6 +57,7 @@ class Switchboard(Actor):
         self._sent: dict[str, set[int]] = {}  # By owner.
         self._by_identity: defaultdict[str, int] = defaultdict(int)
         self._bytes = 0
+        self._endings: deque[tuple[float, wire.Message]] = deque(maxlen=MAX_REPEATED)
         self._tracer: Tracer | None = None
         if self.process.settings.otel_endpoint:
             from trunkline.actors.edge import tracing
@@ -172,6 +174,11 @@ class Switchboard(Actor):
     def broadcast(self, message: wire.Message) -> None:
         for link in self.links.values():
             link.send(message)
+
+    def end_everywhere(self, ending: wire.CancelRequest | wire.EndSession) -> None:
+        """The front end that has the call may be out of reach, as when this one has just begun."""
+        self._endings.append((time.monotonic() + REPEAT_FOR, ending))
+        self.broadcast(ending)
 
     def cancel(self, exchange: Exchange) -> None:
         if exchange.number in self.exchanges:
@@ -299,6 +306,10 @@ class Switchboard(Actor):
     def _on_state(self, source: str, up: bool) -> None:
         if not up:
             self.on_link_lost(source)
+        elif "/http-" in source:
+            for until, ending in self._endings:
+                if until > time.monotonic():
+                    self.links[source].send(ending)
         for number in () if up else list(self._sent[source]):
             if exchange := self.exchanges.get(number):
                 self.fail(exchange, "unknown", f"The link to {_label(exchange)} was lost.")

@@ -81,6 +81,24 @@ def test_a_cancellation_finds_its_call_and_no_other(tree):
         eventually(lambda: other.post("ping").status == 404, timeout=3)
 
 
+def test_a_cancellation_waits_for_the_link_to_the_other_front_end(tree):
+    client, port = Mcp(tree.url), tree.home.socket("http-0")
+    with served_by(tree, "http-0"):
+        stream = Events(tree.url, session_headers(client), waiting("unlinked"))
+    with stream:
+        assert stream.next()["method"] == "notifications/progress"
+        hidden = port.rename(port.with_name("hidden"))
+        try:
+            tree.kill("http-1")
+            tree.wait_ready(["http-1"])
+            with served_by(tree, "http-1"):
+                client.http("POST", rpc("notifications/cancelled", {"requestId": "same id"}, None))
+        finally:
+            hidden.rename(port)
+        assert stream.next() is None
+    eventually(lambda: "unlinked" in record(client)["cancelled"])
+
+
 def test_a_legacy_sse_post_reaches_its_stream(tree):
     with served_by(tree, "http-0"):
         stream = Events(f"{tree.base}/sse")
