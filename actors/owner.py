@@ -153,6 +153,10 @@ class Owner(Actor, ABC):
 
     def _change_client(self, edge: Edge, call: wire.Call) -> None:
         name, place = call.caller.session, (call.server, call.target, call.name)
+        if call.method == "resources/unsubscribe":
+            self._unwatch(name, place)
+            edge.send(wire.Reply(call.id, wire.Status.OK, b"{}"))
+            return
         if name not in self._clients and len(self._clients) >= MAX_CLIENTS:
             raise NotSent("Too many clients have subscriptions. Try again later.")
         client = self._clients.setdefault(name, _Client())
@@ -167,10 +171,7 @@ class Owner(Actor, ABC):
             self._watch(Local(partial(self._on_subscribed, edge, name, place)), call, place)
             client.subscriptions[place] = _bare(call)
             return
-        if call.method == "logging/setLevel":
-            client.log_level = self.desk.log_levels[name] = call.name
-        else:
-            self._unwatch(name, place)
+        client.log_level = self.desk.log_levels[name] = call.name
         edge.send(wire.Reply(call.id, wire.Status.OK, b"{}"))
 
     def _watch(self, edge: Edge, call: wire.Call, place: Place) -> None:

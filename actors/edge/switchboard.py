@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import gevent
 from msgspec import Raw
+from msgspec.structs import replace
 
 from trunkline.actors.audit import Audit
 from trunkline.actors.base import Actor
@@ -150,22 +151,26 @@ class Switchboard(Actor):
         exchange.size = _size(exchange, params)
         self._bytes += exchange.size
         self._sent[exchange.owner].add(exchange.number)
-        link.send(
-            wire.Call(
-                exchange.number,
-                exchange.request_id,
-                exchange.caller,
-                exchange.server,
-                exchange.target,
-                exchange.method,
-                exchange.name,
-                params,
-                exchange.meta,
-                exchange.deadline + link.offset,
-                context,
-                exchange.spelling,
-            )
+        call = wire.Call(
+            exchange.number,
+            exchange.request_id,
+            exchange.caller,
+            exchange.server,
+            exchange.target,
+            exchange.method,
+            exchange.name,
+            params,
+            exchange.meta,
+            exchange.deadline + link.offset,
+            context,
+            exchange.spelling,
         )
+        link.send(call)
+        if call.target and call.method == "resources/unsubscribe":
+            # Before a node joined or left, another connector may have been the session's watcher.
+            for source, other in self.links.items():
+                if other is not link and source.endswith("/connector"):
+                    other.send(replace(call, id=0))
 
     def request_id(self) -> str:
         """An id for a request that was never admitted."""

@@ -229,3 +229,18 @@ def test_a_killed_node_takes_only_its_calls_and_its_own_upstreams(cluster):
     assert Mcp(cluster.b.url).text("notes__add", {"text": "a replica serves it"})
     a.start()
     settle(cluster)
+
+
+def test_an_unsubscribe_holds_after_a_node_has_joined(cluster):
+    """Of so many sessions, the new node becomes the watcher of some."""
+    params = {"uri": "trunkline://test%2Farm/arm-1/arm://position"}
+    clients = [Mcp(cluster.a.url) for _ in range(30)]
+    for client in clients:
+        client.result("resources/subscribe", params)
+    with node(cluster.directory, cluster.broker, "d") as joined:
+        joined.wait_ready()
+        eventually(lambda: "test_arm__move" in Mcp(joined.url).tools())
+        eventually(lambda: "d" in query(cluster.a.home, "registry", "status")["nodes"])
+        for client in clients:
+            eventually(lambda c=client: "result" in c.request("resources/unsubscribe", params))
+        eventually(lambda: not any(each.subscriptions for each in tuple(cluster.arm.sessions)))
