@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.harness import MODERN, Tree, eventually, free_port, listens
-from tests.upstream.kit import ASKABLE, LEGACY, Caller, await_tools, block
+from tests.upstream.kit import LEGACY, Caller, await_tools, block
 from trunkline.sim import Client
 
 pytestmark = pytest.mark.interop
@@ -59,15 +59,18 @@ def tree(tmp_path_factory, node_modules):
 @pytest.mark.parametrize("version", [LEGACY, MODERN])
 @pytest.mark.parametrize("server", EVERYTHING)
 def test_everything_over_http(tree, server, version):
-    caller = Caller(tree, server, version, ASKABLE)
+    # Given roots, it asks for them 350 ms on, which would end a modern call as `input_required`.
+    caller = Caller(tree, server, version, {"elicitation": {}, "sampling": {}})
     assert caller.text("echo", {"message": "é"}) == "Echo: é"
     assert caller.result("prompts/get", {"name": "simple-prompt"})["messages"]
     uri = caller.result("resources/list")["resources"][0]["uri"]
     assert caller.result("resources/read", {"uri": uri})["contents"][0]["uri"] == uri
     slow = caller.start(
-        "trigger-long-running-operation", {"progressToken": 7}, duration=0.2, steps=2
+        "trigger-long-running-operation", {"progressToken": 7}, duration=0.5, steps=2
     )
-    reports = [m["params"] for m in slow.rest() if m.get("method") == "notifications/progress"]
+    *notices, reply = slow.rest()
+    assert "completed" in reply["result"]["content"][0]["text"]
+    reports = [m["params"] for m in notices if m["method"] == "notifications/progress"]
     assert [(each["progressToken"], each["progress"]) for each in reports] == [(7, 1), (7, 2)]
 
 
