@@ -166,7 +166,7 @@ class Announcer(Actor):
 
     def _keep(self) -> None:
         if self.listeners:
-            self._board.broadcast(wire.KeepSessions(list(self.listeners)))
+            self._board.bulletin.post(wire.KeepSessions(list(self.listeners)))
 
     def _end_expired(self) -> None:
         now = time.time()

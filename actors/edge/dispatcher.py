@@ -82,9 +82,9 @@ class Dispatcher(Actor):
         elif message.method == "notifications/cancelled":
             request_id = bytes((message.params or {}).get("requestId", b""))[:1024]
             if not self._board.cancel_request(session, request_id):
-                self._board.end_everywhere(wire.CancelRequest(session, request_id))
+                self._board.bulletin.post(wire.CancelRequest(session, request_id))
         elif message.method == "notifications/roots/list_changed":
-            self._board.broadcast(wire.Notify(client.caller, "", message.method, b""))
+            self._board.bulletin.post(wire.Notify(client.caller, "", message.method, b""))
 
     def cancel(self, exchange: Exchange) -> None:
         """Nobody is left to hear the response."""
@@ -96,7 +96,7 @@ class Dispatcher(Actor):
     def end_session(self, session: str) -> None:
         """Free all that a legacy session holds, everywhere."""
         self._announcer.end(session)
-        self._board.end_everywhere(wire.EndSession(session))
+        self._board.bulletin.post(wire.EndSession(session))
 
     def _greet(self, exchange: Exchange, since: float | None = None) -> None:
         view, since = exchange.client.view(self.views), since or time.monotonic()
@@ -127,7 +127,7 @@ class Dispatcher(Actor):
             raise RpcError(jsonrpc.INVALID_PARAMS, f"level must be one of {revisions.LOG_LEVELS}")
         if exchange.caller.session:
             call = wire.Call(0, "", exchange.caller, "", "", exchange.method, level, b"{}", b"", 0)
-            self._board.broadcast(call)
+            self._board.bulletin.post(call)
         exchange.reply({})
 
     def _listen(self, exchange: Exchange) -> None:

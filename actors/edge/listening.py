@@ -68,7 +68,7 @@ class Listening:
     def _close(self) -> None:
         self._announcer.remove(self._listener)
         if self._uris:
-            self._board.broadcast(wire.EndSession(self._listener.client.caller.session))
+            self._board.bulletin.post(wire.EndSession(self._listener.client.caller.session))
 
 
 class _Step:

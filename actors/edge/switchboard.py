@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from trunkline.actors.audit import Audit
 from trunkline.actors.base import Actor
 from trunkline.actors.directory import Directory
+from trunkline.actors.edge.bulletin import Bulletin
 from trunkline.actors.edge.exchange import Exchange
 from trunkline.actors.process import Process
 from trunkline.core import jsonrpc, wire
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 
 GRACE = 0.3  # Past a deadline, the owner has this long to say what became of the call.
 HOLD = 0.3  # How long a call waits, unsent, for a link that may be about to come up.
-REPEAT_FOR, MAX_REPEATED = 10.0, 1024  # What a front end is told when its link comes up.
 MAX_BYTES_IN_FLIGHT = 256 * 2**20
 SMALL_CALL = 64 * 1024  # Gets in even then, so that one caller's large calls keep no other out.
 
@@ -47,6 +47,7 @@ class Switchboard(Actor):
     def open(self) -> None:
         self.exchanges: dict[int, Exchange] = {}  # Every routed request, sent or being vetted.
         self.links: dict[str, Link] = {}  # By source.
+        self.bulletin = Bulletin(self.links)
         # What the other actors of the edge take from the links.
         self.on_event: Callable[[str, wire.Event | wire.Ask], bool] = lambda *_: False
         self.on_own_answer: Callable[[wire.Answer], object] = lambda _: None
@@ -58,7 +59,6 @@ class Switchboard(Actor):
         self._sent: dict[str, set[int]] = {}  # By owner.
         self._by_identity: defaultdict[str, int] = defaultdict(int)
         self._bytes = 0
-        self._endings: deque[tuple[float, wire.Message]] = deque(maxlen=MAX_REPEATED)
         self._tracer: Tracer | None = None
         if self.process.settings.otel_endpoint:
             from trunkline.actors.edge import tracing
@@ -168,22 +168,12 @@ class Switchboard(Actor):
         link.send(call)
         if call.target and call.method == "resources/unsubscribe":
             # Before a node joined or left, another connector may have been the session's watcher.
-            for source, other in self.links.items():
-                if other is not link and source.endswith("/connector"):
-                    other.send(replace(call, id=0))
+            copy = replace(call, id=0, params=b"{}", meta=b"")
+            self.bulletin.post(copy, but=exchange.owner)
 
     def request_id(self) -> str:
         """An id for a request that was never admitted."""
         return f"{self._prefix}-{next(self.numbers)}"
-
-    def broadcast(self, message: wire.Message) -> None:
-        for link in self.links.values():
-            link.send(message)
-
-    def end_everywhere(self, ending: wire.CancelRequest | wire.EndSession) -> None:
-        """The front end that has the call may be out of reach, as when this one has just begun."""
-        self._endings.append((time.monotonic() + REPEAT_FOR, ending))
-        self.broadcast(ending)
 
     def cancel(self, exchange: Exchange) -> None:
         if exchange.number in self.exchanges:
@@ -309,17 +299,16 @@ class Switchboard(Actor):
             self.links[source].send(wire.Answer(ask.handle, True, error.body()))
 
     def _on_state(self, source: str, up: bool) -> None:
-        if not up:
-            self.on_link_lost(source)
-        elif "/http-" in source:
-            for until, ending in self._endings:
-                if until > time.monotonic():
-                    self.links[source].send(ending)
-        for number in () if up else list(self._sent[source]):
+        if up:
+            self.bulletin.catch_up(source)
+            return
+        self.on_link_lost(source)
+        for number in list(self._sent[source]):
             if exchange := self.exchanges.get(number):
                 self.fail(exchange, "unknown", f"The link to {_label(exchange)} was lost.")
 
     def _expire(self) -> None:
+        self.bulletin.expire()
         horizon = time.monotonic() - GRACE
         for exchange in [e for e in self.exchanges.values() if e.deadline < horizon]:
             self.give_up(exchange, f"{_label(exchange)} did not answer in time.")

@@ -15,6 +15,7 @@ import pytest
 
 from tests.harness import MODERN, Mcp, Tree, eventually
 from tests.http.parts import FILES, Events, record, rpc, session_headers
+from tests.upstream.kit import Caller, raw
 
 POLICY = """
 from trunkline.tools import Refused
@@ -40,10 +41,11 @@ def tree(tmp_path_factory):
         confirm_tools = ["probe:regional", "*__sound"]
         on_tools_call = "policy:check"
     """
+    config += raw("raw")
     with Tree(tmp_path_factory.mktemp("workers"), config, FILES | {"policy.py": POLICY}) as tree:
         for name in "http-0", "http-1":
             with served_by(tree, name):
-                eventually(lambda: "probe__echo" in Mcp(tree.url).tools())
+                eventually(lambda: {"probe__echo", "raw__log"} <= Mcp(tree.url).tools().keys())
         yield tree
 
 
@@ -56,6 +58,20 @@ def served_by(tree, name):
         yield
     finally:
         tree.kill(other, SIGCONT)
+
+
+@contextmanager
+def unlinked(tree, name):
+    """New connections go to a fresh `http-1`, which cannot reach this process."""
+    port = tree.home.socket(name)
+    hidden = port.rename(port.with_name("hidden"))
+    try:
+        tree.kill("http-1")
+        tree.wait_ready(["http-1"])
+        with served_by(tree, "http-1"):
+            yield
+    finally:
+        hidden.rename(port)
 
 
 def waiting(tag):
@@ -82,21 +98,29 @@ def test_a_cancellation_finds_its_call_and_no_other(tree):
 
 
 def test_a_cancellation_waits_for_the_link_to_the_other_front_end(tree):
-    client, port = Mcp(tree.url), tree.home.socket("http-0")
+    client = Mcp(tree.url)
     with served_by(tree, "http-0"):
         stream = Events(tree.url, session_headers(client), waiting("unlinked"))
     with stream:
         assert stream.next()["method"] == "notifications/progress"
-        hidden = port.rename(port.with_name("hidden"))
-        try:
-            tree.kill("http-1")
-            tree.wait_ready(["http-1"])
-            with served_by(tree, "http-1"):
-                client.http("POST", rpc("notifications/cancelled", {"requestId": "same id"}, None))
-        finally:
-            hidden.rename(port)
+        with unlinked(tree, "http-0"):
+            client.http("POST", rpc("notifications/cancelled", {"requestId": "same id"}, None))
         assert stream.next() is None
     eventually(lambda: "unlinked" in record(client)["cancelled"])
+
+
+def test_a_log_level_waits_for_the_link_to_the_owner(tree):
+    client = Caller(tree, "raw")
+    client.initialize()
+    with unlinked(tree, "upstream-raw"):
+        client.result("logging/setLevel", {"level": "error"})
+
+    def levels():
+        *lines, reply = client.start("log", tag="a").rest()
+        return not reply["result"].get("isError") and [line["params"]["level"] for line in lines]
+
+    with served_by(tree, "http-1"):
+        assert eventually(levels) == ["error"]
 
 
 def test_a_legacy_sse_post_reaches_its_stream(tree):
