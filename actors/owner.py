@@ -18,7 +18,6 @@ from trunkline.actors.base import Actor
 from trunkline.core import jsonrpc, wire
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.metrics import Sample
-from trunkline.core.outcomes import Outcome
 from trunkline.core.rates import RateLimiter
 from trunkline.core.revisions import MODERN
 from trunkline.core.session import asking
@@ -121,7 +120,7 @@ class Owner(Actor, ABC):
                     return
             session.submit(edge, call)
         except NotSent as refusal:
-            self._fail(edge, call, "not_sent", str(refusal))
+            self._fail(edge, call, refusal.outcome, str(refusal))
 
     def resubscribe(self) -> None:
         """Give the subscriptions of sessions that have ended to their successors."""
@@ -141,7 +140,7 @@ class Owner(Actor, ABC):
         except OSError as error:
             log.warning("state will not outlive this process", file=file.name, cause=str(error))
 
-    def _fail(self, edge: Edge, call: wire.Call, outcome: Outcome, reason: str) -> None:
+    def _fail(self, edge: Edge, call: wire.Call, outcome: wire.Failure, reason: str) -> None:
         edge.send(wire.Failed(call.id, outcome, reason))
         if not call.request_id or reason.startswith(wire.BAD_ARGUMENTS):
             return
@@ -153,26 +152,33 @@ class Owner(Actor, ABC):
 
     def _change_client(self, edge: Edge, call: wire.Call) -> None:
         name, place = call.caller.session, (call.server, call.target, call.name)
+        if call.method == "resources/subscribe":
+            self._subscribe(edge, call, place)
+            return
         if call.method == "resources/unsubscribe":
             self._unwatch(name, place)
-            edge.send(wire.Reply(call.id, wire.Status.OK, b"{}"))
-            return
+        else:
+            self._client(name).log_level = self.desk.log_levels[name] = call.name
+        edge.send(wire.Reply(call.id, wire.Status.OK, b"{}"))
+
+    def _client(self, name: str) -> _Client:
+        """What is kept of a client that is about to change it."""
         if name not in self._clients and len(self._clients) >= MAX_CLIENTS:
             raise NotSent("Too many clients have subscriptions. Try again later.")
-        client = self._clients.setdefault(name, _Client())
         self._seen[name] = time.monotonic()
         self._save_soon()
-        if call.method == "resources/subscribe":
-            if len(client.subscriptions) >= MAX_SUBSCRIPTIONS:
-                cause = f"A client may have {MAX_SUBSCRIPTIONS} subscriptions."
-                error = RpcError(jsonrpc.INVALID_PARAMS, cause).body()
-                edge.send(wire.Reply(call.id, wire.Status.ERROR, error))
-                return
+        return self._clients.setdefault(name, _Client())
+
+    def _subscribe(self, edge: Edge, call: wire.Call, place: Place) -> None:
+        name = call.caller.session
+        subscriptions = self._client(name).subscriptions
+        if len(subscriptions) >= MAX_SUBSCRIPTIONS:
+            cause = f"A client may have {MAX_SUBSCRIPTIONS} subscriptions."
+            error = RpcError(jsonrpc.INVALID_PARAMS, cause).body()
+            edge.send(wire.Reply(call.id, wire.Status.ERROR, error))
+        else:
             self._watch(Local(partial(self._on_subscribed, edge, name, place)), call, place)
-            client.subscriptions[place] = _bare(call)
-            return
-        client.log_level = self.desk.log_levels[name] = call.name
-        edge.send(wire.Reply(call.id, wire.Status.OK, b"{}"))
+            subscriptions[place] = _bare(call)
 
     def _watch(self, edge: Edge, call: wire.Call, place: Place) -> None:
         call = replace(call, deadline=min(call.deadline, time.monotonic() + REQUEST_TIMEOUT))

@@ -261,7 +261,7 @@ class Switchboard(Actor):
                 self._on_reply(exchange, message)
         elif type(message) is wire.Failed:
             if exchange := self.exchanges.get(message.id):
-                self.fail(exchange, message.outcome, message.reason)
+                self._on_failed(exchange, message)
         elif type(message) is wire.Note:
             if exchange := self.exchanges.get(message.id):
                 exchange.sink.send(jsonrpc.notification(message.method, message.params))
@@ -277,8 +277,7 @@ class Switchboard(Actor):
         outcome = _OUTCOMES[reply.status]
         is_error = outcome == "error"
         if is_error:
-            error = field({"error": Raw(body)}, "error", jsonrpc.Fields)
-            code = field(error, "code", int) or jsonrpc.INTERNAL_ERROR
+            code = jsonrpc.error_code(body) or jsonrpc.INTERNAL_ERROR
             if code == jsonrpc.OVERLOADED:  # Only our own refusal means that nothing ran.
                 code = jsonrpc.INTERNAL_ERROR
         elif exchange.rewrite:
@@ -287,6 +286,13 @@ class Switchboard(Actor):
             body = jsonrpc.encode(result)
         exchange.finish(jsonrpc.response(exchange.id, body, is_error), code)
         self.record(exchange, outcome)
+
+    def _on_failed(self, exchange: Exchange, failed: wire.Failed) -> None:
+        if failed.outcome == "busy":
+            self.record(exchange, "not_sent", failed.reason)
+            exchange.refuse(overloaded(failed.reason))
+        else:
+            self.fail(exchange, failed.outcome, failed.reason)
 
     def _on_ask(self, source: str, ask: wire.Ask) -> None:
         exchange = self.exchanges.get(ask.id)

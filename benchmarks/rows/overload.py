@@ -37,13 +37,10 @@ class _Insistent(HttpLane):
 
 class _Counted(Echoes):
     refused = 0
-    unsent = 0  # Of a burst that has passed the front end, and is more than one child's queue.
 
     def check(self, reply: bytes, serial: int) -> None:
         if reply is _REFUSED:
             self.refused += 1
-        elif b'"not_sent"' in reply and b"too many calls waiting" in reply:
-            self.unsent += 1
         else:
             super().check(reply, serial)
 
@@ -55,14 +52,13 @@ def overload(bench: Bench) -> Iterator[Figure]:
     gateway.until(lambda: first.tool(slow.NAMES[-1]))
     work = _Counted([(first.tool(name), {}) for name in slow.NAMES])
     lanes = bench.lanes(lambda: _Insistent(gateway.port, first.headers), PLACES + EXCESS)
-    sizes, ratios, rates, unsent = [sum(usage.pss(gateway.roots).values())], [], [], []
+    sizes, ratios, rates = [sum(usage.pss(gateway.roots).values())], [], []
     for _ in range(2):
-        work.refused = work.unsent = 0
+        work.refused = 0
         tally = drive(lanes, work, 2 * slow.WAIT - 0.5)
         if tally.errors:
             raise CallError(str(dict(tally.errors.most_common(2))))
-        served = len(tally.latencies) - work.refused - work.unsent
-        unsent.append(work.unsent)
+        served = len(tally.latencies) - work.refused
         ratios.append(len(tally.latencies) / served)
         rates.append(work.refused / tally.seconds)
         sizes.append(sum(usage.pss(gateway.roots).values()))
@@ -71,6 +67,5 @@ def overload(bench: Bench) -> Iterator[Figure]:
     yield Figure("Overload, the next call", "ms", [(time.perf_counter() - begin) * 1000])
     yield Figure("Overload, calls made for each served", "", ratios, at_least(10))
     yield Figure("Overload, refusals", "a second", rates)
-    yield Figure("Overload, refused as not_sent instead", "calls", [sum(unsent)])
     yield Figure("Overload, more memory after one round", "MiB", [sizes[1] - sizes[0]])
     yield Figure("Overload, more after a second", "MiB", [sizes[2] - sizes[1]])

@@ -15,7 +15,7 @@ from trunkline.actors.owner import Owner
 from trunkline.actors.process import Process
 from trunkline.core import topics, wire
 from trunkline.core.metrics import Sample
-from trunkline.core.session.session import NotSent, Session
+from trunkline.core.session.session import Busy, NotSent, Session
 from trunkline.services.connector.arrivals import Arrivals
 from trunkline.services.connector.builtin import Builtin
 from trunkline.services.connector.device import DeviceSession
@@ -115,7 +115,7 @@ class Fleet(Owner):
         if not self._is_ours(key):
             raise NotSent(_offline(key))
         if not self.link.discovery.look_up([key]):
-            raise NotSent("Too many devices are being looked up. Try again later.")
+            raise Busy("Too many devices are being looked up.")
         session = self._sessions[key] = DeviceSession(self, key)
         return session
 

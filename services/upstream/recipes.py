@@ -50,13 +50,13 @@ def _stdio(settings: Settings, server: StdioServer) -> Recipe:
 
 
 def _python(settings: Settings, module: str, env: dict[str, str], policy: Policy) -> Recipe:
-    from trunkline.services.upstream.stdio import Command, StdioInstance
+    from trunkline.services.upstream.stdio import Command, ToolHostInstance
 
     # -P keeps the user's folder from hiding modules of the standard library.
     argv = (sys.executable, "-P", "-m", "trunkline.tools.host", module)
     inherited = {name: os.environ[name] for name in _PYTHON_VARIABLES if name in os.environ}
     command = Command(argv, inherited | env, settings.config_dir)
-    return Recipe(partial(StdioInstance, command), policy, "legacy", env.values())
+    return Recipe(partial(ToolHostInstance, command), policy, "legacy", env.values())
 
 
 def _http(server: HttpServer) -> Recipe:

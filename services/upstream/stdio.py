@@ -16,7 +16,7 @@ from trunkline.services.upstream.child import Child, Command
 from trunkline.services.upstream.instance import KEPT_LINES, LOGGED_LINES, LONGEST_LINE, Instance
 from trunkline.services.upstream.slot import Slot
 
-__all__ = ["Command", "StdioInstance"]
+__all__ = ["Command", "StdioInstance", "ToolHostInstance"]
 
 BATCH_BYTES = 64 * 1024  # What a pipe holds.
 MAX_UNREAD = 4 * 2**20  # Of notifications and answers, beyond one message of the largest size.
@@ -174,6 +174,17 @@ class StdioInstance(Instance):
         if self._stdin is not None:
             os.close(self._stdin)
             self._stdin = None
+
+
+class ToolHostInstance(StdioInstance):
+    """Its child is Trunkline's own host of Python tools, so its refusals can be believed."""
+
+    def finish(self, job: Job, message: jsonrpc.Message) -> None:
+        if message.result is None and jsonrpc.error_code(message.error) == jsonrpc.OVERLOADED:
+            job.sent = False
+            self.fail(job, f"{self.label} has too many calls of {job.call.name} in hand.", "busy")
+        else:
+            super().finish(job, message)
 
 
 def _wait_until_closed(pipes: tuple[Stream, ...], seconds: float) -> None:

@@ -139,7 +139,7 @@ def test_threads_and_queue_are_bounded_and_a_cancelled_call_never_starts(host):
     host.send(*(call(n, "maybe_block", n=n) for n in range(accepted + 1)))
     refused = host.read()
     assert refused["id"] == accepted
-    assert "was not run" in refused["result"]["content"][0]["text"]
+    assert refused["error"]["code"] == -31002
     while len(started := host.report()["started"]) < MAX_THREADS:
         time.sleep(0.01)
     assert sorted(started) == list(range(MAX_THREADS))

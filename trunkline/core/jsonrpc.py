@@ -31,7 +31,7 @@ MAX_BATCH = 128
 
 CR, LF = b"\r\n"  # As numbers, which `in` looks for ten times as fast.
 NULL = b"null"
-ABSENT = Raw()
+ABSENT, TRUE = Raw(), Raw(b"true")
 
 # What decoding untrusted JSON can raise. Deep nesting gives RecursionError.
 BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -129,6 +129,10 @@ def field(fields: Fields | None, key: str, kind: type[T]) -> T | None:
         return msgspec.json.decode(raw, type=kind)
     except BAD_JSON:
         return None
+
+
+def error_code(error: bytes | Raw) -> int | None:
+    return field(field({"error": Raw(error)}, "error", Fields), "code", int)
 
 
 def raw(value: Any) -> Raw:

@@ -70,11 +70,14 @@ class Reply(_Message):
 BAD_ARGUMENTS = "Correct the arguments"  # Starts a reason that quotes them, and so is not recorded.
 
 
+Failure = Outcome | Literal["busy"]  # `busy` is `not_sent` for lack of room, and becomes a 429.
+
+
 class Failed(_Message):
     """The call could not be completed. The reason is written for a model to act on."""
 
     id: int
-    outcome: Outcome
+    outcome: Failure
     reason: str
 
 

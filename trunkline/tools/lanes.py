@@ -39,7 +39,7 @@ class Lane:
         if has_thread:
             spawn(functools.partial(self.work, call))
         elif is_full:
-            call.fail(f"{call.handler.name} is busy, and this call was not run. Try again later.")
+            call.turn_away()
         elif is_async:
             event_loop().call_soon_threadsafe(call.start_task)
 

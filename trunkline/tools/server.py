@@ -123,6 +123,11 @@ class Call:
         else:
             self._answer(RpcError(code, message).body(), is_error=True)
 
+    def turn_away(self) -> None:
+        """There is no room for it. The gateway takes this code, and only this, for "not run"."""
+        cause = f"{self.handler.name} is busy, and this call was not run."
+        self._answer(RpcError(jsonrpc.OVERLOADED, cause).body(), is_error=True)
+
     def _answer(self, body: bytes, is_error: bool = False) -> None:
         if not self.cancelled:
             self.session.calls.pop(self.id, None)
@@ -238,7 +243,7 @@ class Session:
             case "resources/subscribe":
                 self._resource(uri := _text(params, "uri"))
                 if len(self.subscriptions) >= MAX_SUBSCRIPTIONS:
-                    raise RpcError(jsonrpc.OVERLOADED, "There are too many subscriptions")
+                    raise RpcError(INVALID_PARAMS, "There are too many subscriptions")
                 self.subscriptions.add(uri)
             case "resources/unsubscribe":
                 self.subscriptions.discard(_text(params, "uri"))

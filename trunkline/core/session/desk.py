@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from trunkline.core import wire
 from trunkline.core.jsonrpc import INTERNAL_ERROR, RpcError
-from trunkline.core.outcomes import Outcome
 from trunkline.core.session.holders import TaskHolders
 
 if TYPE_CHECKING:
@@ -98,7 +97,7 @@ class Desk:
         clock: Callable[[], float],
         later: Callable[[float, Callable[[], object]], Callable[[], object]],
         broadcast: Callable[[wire.Message], object],
-        fail: Callable[[Edge, wire.Call, Outcome, str], object],
+        fail: Callable[[Edge, wire.Call, wire.Failure, str], object],
     ) -> None:
         self.source, self.clock, self.later, self.broadcast = source, clock, later, broadcast
         self.fail = fail

@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from trunkline import __version__
 from trunkline.core import jsonrpc, revisions, wire
-from trunkline.core.jsonrpc import Fields, Message, field, raw
+from trunkline.core.jsonrpc import TRUE, Fields, Message, field, raw
 from trunkline.core.lines import Clipped, reply_id
 from trunkline.core.revisions import MODERN
 from trunkline.core.session import asking, notices, opening
@@ -25,7 +25,7 @@ GHOST_TIME = 60.0  # How long a call that we gave up may still be the cause of a
 LATE_TIME = 10.0  # And one that has ended, if it was of another identity.
 
 CLIENT_INFO = jsonrpc.encode({"name": "trunkline", "version": __version__})
-_TRUE, _INPUT_REQUIRED = Raw(b"true"), raw("input_required")
+_INPUT_REQUIRED = raw("input_required")
 
 Era = Literal["legacy", "modern"]
 Done = Callable[[wire.Reply | wire.Failed], object]
@@ -33,6 +33,14 @@ Done = Callable[[wire.Reply | wire.Failed], object]
 
 class NotSent(Exception):
     """Raised by `Session.prepare`. Its text goes to the model."""
+
+    outcome: ClassVar[wire.Failure] = "not_sent"
+
+
+class Busy(NotSent):
+    """There is no room for the call at present."""
+
+    outcome = "busy"
 
 
 class Session(ABC):
@@ -128,7 +136,7 @@ class Session(ABC):
         elif urgent or (self.ready and not self._waiting and self.can_send()):
             self.send(job)
         elif len(self._waiting) >= MAX_WAITING or self._waiting_bytes > MAX_WAITING_BYTES:
-            self.fail(job, f"{self.label} has too many calls waiting. Try again later.")
+            self.fail(job, f"{self.label} has too many calls waiting.", "busy")
         else:
             self.hold(job)
         return job
@@ -239,7 +247,7 @@ class Session(ABC):
         try:
             params = self.prepare(call)
         except NotSent as refusal:
-            self.fail(job, str(refusal))
+            self.fail(job, str(refusal), refusal.outcome)
             return
         modern = (self.version if self.ready else call.caller.version) == MODERN
         level = call.caller.log_level or self.desk.log_levels.get(call.caller.session)
@@ -270,9 +278,9 @@ class Session(ABC):
             self._ended = identity, self.desk.clock(), self._last_other(identity)
         return True
 
-    def fail(self, job: Job, reason: str) -> None:
+    def fail(self, job: Job, reason: str, if_unsent: wire.Failure = "not_sent") -> None:
         if self.release(job):
-            self.desk.fail(job.edge, job.call, "unknown" if job.sent else "not_sent", reason)
+            self.desk.fail(job.edge, job.call, "unknown" if job.sent else if_unsent, reason)
 
     def give_up(self, job: Job, reason: str) -> None:
         """Fail a job that the server may still be working on."""
@@ -353,7 +361,7 @@ class Session(ABC):
                 revisions.degrade(result, version)
         if ("task" in result or "taskId" in result) and self.identity is None and not self.target:
             self.desk.tasks.note(call, result)
-        status = wire.Status.TOOL_ERROR if result.get("isError") == _TRUE else wire.Status.OK
+        status = wire.Status.TOOL_ERROR if result.get("isError") == TRUE else wire.Status.OK
         job.edge.send(wire.Reply(call.id, status, jsonrpc.encode(result)))
 
     def culprit(self, cause: bytes) -> Job | None:
