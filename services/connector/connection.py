@@ -222,7 +222,7 @@ class Connection(ABC):
             if not self.up:
                 return
             if data[0] & 0xF0 == packets.PUBLISH:
-                self.on_message(packets.read_publish(data, body, packets.read_topic(data, body)))
+                self.on_message(packets.read_publish(data, *packets.read_head(data, body)))
             elif not self._engine.take(data, body):
                 self.drop("the broker broke the protocol")
         if not self.clear:

@@ -96,7 +96,8 @@ class Admission:
     def _account(self) -> None:
         """Count what strangers make the gate hold. What follows CONNECT waits for the verdict."""
         leg = self._leg
-        held = leg.held + sum(len(data) + FRAME_OVERHEAD for data, _ in leg.frames)
+        held = len(leg.framer.partial) + leg.stream.backlog
+        held += sum(len(data) + FRAME_OVERHEAD for data, _ in leg.frames)
         if self._version or len(leg.frames) > 1:
             leg.stream.pause()
         self._gate.held += max(held - self._held, 0)

@@ -126,8 +126,7 @@ class Connection:
             self._refill()
         elif self._broker.stream.backlog > HIGH_WATER:
             self._pause()
-        if self._held or to_client or client.framer.partial or self._broker.stream.backlog:
-            self._account()
+        self._account()
 
     def _from_broker(self) -> None:
         broker, relay = self._broker, self._relay
@@ -143,8 +142,7 @@ class Connection:
             self._outbox.put(to_client, self._gate.pulse.beat())
         if to_broker:
             broker.write(b"".join(to_broker))
-        if self._held or to_broker or broker.framer.partial or self._client.stream.backlog:
-            self._account()
+        self._account()
 
     def _unexpired(self, frames: list[Frame], since: float, answers: list[bytes]) -> list[Frame]:
         """Drop what may have expired in the client's socket while it was not read."""
@@ -170,7 +168,10 @@ class Connection:
             raise Refusal(Reason.QUOTA_EXCEEDED, "it keeps sending, and does not read the answers")
 
     def _account(self) -> None:
-        held = self._client.held + self._broker.held + self._outbox.size
+        client, broker = self._client, self._broker
+        held = client.stream.backlog + broker.stream.backlog + self._outbox.size
+        if client.framer.partial or broker.framer.partial:
+            held += len(client.framer.partial) + len(broker.framer.partial)
         if held != self._held and not self.closed:
             grew = held > max(self._held, HIGH_WATER)
             self._gate.held += held - self._held

@@ -134,7 +134,7 @@ class Peer:
 
 
 def read(data, body):
-    message = packets.read_publish(data, body, packets.read_topic(data, body))
+    message = packets.read_publish(data, *packets.read_head(data, body))
     found = packets.read_properties(message.properties)
     user = dict(packets.read_user_property(v) for key, v in found if key == packets.USER_PROPERTY)
     expiry = packets.number_property(found, packets.MESSAGE_EXPIRY)

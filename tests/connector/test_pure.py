@@ -217,7 +217,7 @@ def test_the_private_api_of_paho_is_as_the_engine_expects():
     client.on_publish = lambda _, __, mid, reason, ___: acknowledged.append((mid, reason.value))
     assert client.take(b"\x20\x03\0\0\0", 2) and client.is_connected()
     client.send(b"a/b", b"hello", engine.expiring("mcp-client", "me", 59))
-    message = packets.read_publish(written[0], 2, b"a/b")
+    message = packets.read_publish(written[0], *packets.read_head(written[0], 2))
     assert (message.first, message.payload) == (packets.PUBLISH, b"hello")
     assert engine.received(message.properties) == (
         59,

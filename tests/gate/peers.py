@@ -12,6 +12,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 
 from tests.harness import Tree
+from trunkline.core.gate import packets
 from trunkline.services.gate.passwords import add_user
 
 PATIENCE = 20
@@ -201,3 +202,9 @@ class Wire:
                 if not data:
                     return None
                 self._buffer += data
+
+
+def offer(action, topic, payload, properties=b""):
+    """Give a PUBLISH to a guard's `publish` or `deliver`."""
+    data = packets.Publish(topic, payload, properties).write()
+    return action(data, *packets.read_head(*packets.frame_of(data)))

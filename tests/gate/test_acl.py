@@ -6,13 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.gate.peers import offer
 from trunkline.core.catalogue import Catalogue
 from trunkline.core.gate import acl
 from trunkline.core.gate.client import ClientGuard
 from trunkline.core.gate.device import DeviceGuard
 from trunkline.core.gate.guard import signature
 from trunkline.core.gate.messages import Denied
-from trunkline.core.gate.packets import Publish, Refusal, frame_of, write_properties
+from trunkline.core.gate.packets import Refusal, write_properties
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
 from trunkline.core.settings import Settings
@@ -39,10 +40,6 @@ def match(pattern, name):
 
 def site(prefix=b"$mcp-"):
     return Site(Catalogue(Settings()), frozenset(), prefix, b"k", lambda: 0.0, lambda _: None)
-
-
-def offer(action, topic, payload, properties=b""):
-    return action(*frame_of(Publish(topic, payload, properties).write()), topic)
 
 
 def allowed(action, *arguments):

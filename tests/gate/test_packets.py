@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.gate.peers import online, request
+from tests.gate.peers import offer, online, request
 from trunkline.core import brokers
 from trunkline.core.catalogue import Catalogue
 from trunkline.core.gate import handshake, messages, packets
@@ -53,7 +53,7 @@ def test_publishes_survive_any_cutting_of_the_stream(sent, cuts):
     frames = [f for a, b in zip(edges, edges[1:], strict=False) for f in framer.feed(stream[a:b])]  # noqa: RUF007
     assert not framer.partial
     for original, (data, body) in zip(sent, frames, strict=True):
-        message = packets.read_publish(data, body, packets.read_topic(data, body))
+        message = packets.read_publish(data, *packets.read_head(data, body))
         assert (message.topic.decode(), message.payload) == (original.topic, original.payload)
         message.properties = packets.write_properties(packets.read_properties(message.properties))
         assert message.write() == original.write()
@@ -205,9 +205,9 @@ def test_an_unknown_presence_does_not_lift_an_optional_role():
     guard.regrant(Grant(roles=(("a", "r"),), role_optional=True))
     call = json.dumps(request("tools/call", name="unlock")).encode()
     unlisted, listed = b"$mcp-rpc/me/unheard/unlisted", b"$mcp-rpc/me/unheard/a"
-    guard.publish(*packets.frame_of(packets.Publish(unlisted, call).write()), unlisted)
+    offer(guard.publish, unlisted, call)
     with pytest.raises(Denied, match="not announced"):
-        guard.publish(*packets.frame_of(packets.Publish(listed, call).write()), listed)
+        offer(guard.publish, listed, call)
 
 
 SIGNED = [("MCP-COMPONENT-TYPE", "mcp-server"), ("MCP-MQTT-CLIENT-ID", "me")]
@@ -244,12 +244,21 @@ def test_lengths_at_the_edges_of_their_widths(number):
     assert packets.read_varint(b"x" + encoded + b"\xff", 1) == (number, 1 + len(encoded))
 
 
+@pytest.mark.parametrize("side", [ClientGuard, DeviceGuard])
+def test_a_retained_request_or_reply_is_not_delivered(side):
+    relay, got = relay_for(side, 5, None), []
+    for first in packets.PUBLISH | packets.RETAIN, packets.PUBLISH:
+        data = packets.Publish(b"$mcp-rpc/me/me/a", b'{"id":1,"result":{}}', b"", first).write()
+        relay.from_broker(packets.frame_of(data), [], got)
+    assert got == [data]
+
+
 @pytest.mark.parametrize("prefix", [b"$mcp-", b"x/mcp-"])
 @pytest.mark.parametrize("payload", [b'{"id":"_tl:0","result":{}}', b"\xff"])
 def test_a_hosted_server_s_reply_reaches_an_unrestricted_client_as_it_is(prefix, payload):
     guard = relay_for(ClientGuard, 5, None).guard
     guard.site.broker_prefix, topic = prefix, prefix + b"rpc/me/_tl1/a"
-    delivered = guard.deliver(*packets.frame_of(packets.Publish(topic, payload).write()), topic)
+    delivered = offer(guard.deliver, topic, payload)
     assert delivered == packets.Publish(b"$mcp-rpc/me/_tl1/a", payload).write()
 
 

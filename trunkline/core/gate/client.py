@@ -27,7 +27,7 @@ MAX_WATCHED_CALLS = 4096  # Past it, the oldest is audited as `unknown`.
 MAX_SESSIONS = 16_384  # With hosted servers, and with devices that need adapting to.
 
 _GOODBYE = jsonrpc.notification(DISCONNECTED)
-_NO_ARGUMENTS, _TRUE = Raw(b"{}"), Raw(b"true")
+_NO_ARGUMENTS = Raw(b"{}")
 _ROOTS_CHANGED = "notifications/roots/list_changed"
 # TypeScript devices ignore a request whose id is falsy, and Python clients start at 0.
 _STAND_INS = {b"0": b'"_tl:0"', b'""': b'"_tl:"'}
@@ -119,10 +119,10 @@ class ClientGuard(Guard):
             raise Denied(f"this client has no role that {topic.name!r} defines")
         return role
 
-    def _check(self, message: Publish, topic: Topic) -> None:
-        if topic.kind is Kind.CONTROL:
-            self._check_initialize(message, topic)
-        elif topic.kind is Kind.CLIENT_PRESENCE:
+    def _check(self, message: Publish, route: Route) -> None:
+        if route.topic.kind is Kind.CONTROL:
+            self._check_initialize(message, route)
+        elif route.topic.kind is Kind.CLIENT_PRESENCE:
             if message.payload and messages.read(message.payload).method != DISCONNECTED:
                 raise Denied(f"a client's presence topic takes only {DISCONNECTED}")
             message.payload, self._present = _GOODBYE, False
@@ -131,20 +131,22 @@ class ClientGuard(Guard):
         else:  # Python devices run whatever arrives here.
             raise Denied(f"a client's capability topic takes only {_ROOTS_CHANGED}")
 
-    def _check_initialize(self, message: Publish, topic: Topic) -> None:
+    def _check_initialize(self, message: Publish, route: Route) -> None:
+        topic = route.topic
         self._role(topic)
         request = messages.read(message.payload)
         if request.method != "initialize" or not request.id:
             raise Denied("a control topic takes only an initialize request")
         cid, adapter = self.caller.client_id, None
-        if topic.sid.startswith(OWN_ID_PREFIX):
+        if route.is_hosted:
             proof = vouch.vouch(self.site.vouch_key, self.caller.identity, topic.text(), cid)
             vouched = packets.user_property(topics.VOUCHED_IDENTITY, proof)
             message.properties += packets.write_properties([vouched])
         else:
             from trunkline.core.gate.adapter import Adapter  # It loads the schema library.
 
-            request.set_id(_STAND_INS.get(request.id, request.id))
+            if request.id in _STAND_INS:
+                request.set_id(_STAND_INS[request.id])
             adapter = Adapter(request)
         if len(self._sessions) >= MAX_SESSIONS:
             del self._sessions[next(iter(self._sessions))]
@@ -179,26 +181,13 @@ class ClientGuard(Guard):
         return request.written
 
     def _begin_call(self, request: Checked, topic: Topic) -> None:
-        call, calls, caller, tool = (
-            (topic.sid, request.id),
-            self._calls,
-            self.caller,
-            request.subject,
-        )
+        call, calls = (topic.sid, request.id), self._calls
         if call in calls:
             self._end_call(call, "unknown")
         elif len(calls) >= MAX_WATCHED_CALLS:
             self._end_call(next(iter(calls)), "unknown")
-        line = Line(
-            "",
-            caller.identity,
-            caller.client_id,
-            "tools/call",
-            topic.name,
-            tool[:200],
-            topic.sid,
-            "",
-        )
+        who, cid, tool = self.caller.identity, self.caller.client_id, request.subject[:200]
+        line = Line("", who, cid, "tools/call", topic.name, tool, topic.sid, "")
         if self.site.audit_arguments:
             line.arguments = Raw(jsonrpc.one_line(bytes(request.params["arguments"])))
         calls[call] = line, self.site.clock()
@@ -208,8 +197,9 @@ class ClientGuard(Guard):
         line.outcome, line.ms = outcome, int((self.site.clock() - began) * 1e6) / 1000
         self.site.report(line)
 
-    def _filters_rpc(self, route: Route) -> bool:
-        return not route.is_hosted or self.grant.roles is not None or self._fragile
+    def _filters(self, route: Route) -> bool:
+        is_confined = self.grant.roles is not None or self._fragile
+        return is_confined or not (route.is_hosted and route.is_rpc)
 
     def _filter(self, message: Publish, route: Route) -> None:
         topic = route.topic
@@ -217,8 +207,6 @@ class ClientGuard(Guard):
             self._filter_presence(message, topic)
             return
         role = self._role(topic)
-        if route.is_hosted and role is UNRESTRICTED and not self._fragile:
-            return
         try:
             parsed = jsonrpc.parse(message.payload)
         except jsonrpc.RpcError as error:
@@ -226,7 +214,7 @@ class ClientGuard(Guard):
                 return
             raise Denied(error.message) from None
         if not parsed.method:
-            self._filter_response(message, parsed, topic, role)
+            self._filter_response(message, parsed, route, role)
         elif self._fragile and route.is_rpc and not parsed.id and parsed.method != DISCONNECTED:
             raise Denied("it would crash this client")
         elif parsed.method == "notifications/resources/updated" and not role.allows_resource(
@@ -235,11 +223,11 @@ class ClientGuard(Guard):
             raise Denied("not a resource of this role")
 
     def _filter_response(
-        self, message: Publish, response: jsonrpc.Message, topic: Topic, role: Role
+        self, message: Publish, response: jsonrpc.Message, route: Route, role: Role
     ) -> None:
-        request_id, result = bytes(response.id), response.result
+        topic, request_id, result = route.topic, bytes(response.id), response.result
         if (call := (topic.sid, request_id)) in self._calls:
-            failed = result and result.get("isError") == _TRUE
+            failed = result and result.get("isError") == jsonrpc.TRUE
             self._end_call(call, "error" if result is None else "tool_error" if failed else "ok")
         changed = False
         if self._sessions and (adapter := self._sessions.get((topic.sid, topic.name))):
@@ -250,7 +238,7 @@ class ClientGuard(Guard):
                 del self._sessions[topic.sid, topic.name]
         if result and ((role is not UNRESTRICTED and messages.confine(result, role)) or changed):
             message.payload = messages.replace_member(message.payload, "result", result)
-        if request_id in _STOOD_FOR and not topic.sid.startswith(OWN_ID_PREFIX):
+        if request_id in _STOOD_FOR and not route.is_hosted:
             original = Raw(_STOOD_FOR[request_id])
             message.payload = messages.replace_member(message.payload, "id", original)
 

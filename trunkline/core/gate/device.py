@@ -124,7 +124,8 @@ class DeviceGuard(Guard):
             self.omitted, self._hears_all = route.onward, False
         return payload
 
-    def _check(self, message: Publish, topic: Topic) -> None:
+    def _check(self, message: Publish, route: Route) -> None:
+        topic = route.topic
         if topic.kind is not Kind.SERVER_PRESENCE:
             return
         others = tuple(name for name in self._announced if name != topic.name)
@@ -141,14 +142,11 @@ class DeviceGuard(Guard):
                 message.payload = presence.write()
                 self.site.hear(topic, presence.roles)
 
-    def _filters_rpc(self, route: Route) -> bool:
-        return False
+    def _filters(self, route: Route) -> bool:
+        return route.topic.kind is Kind.CONTROL
 
     def _filter(self, message: Publish, route: Route) -> None:
-        is_control = not route.is_rpc and route.topic.kind is Kind.CONTROL
-        if message.first & packets.RETAIN and (route.is_rpc or is_control):
-            raise Denied("a retained request is an old one")
-        if is_control and not self._hears_all:
+        if not self._hears_all:
             for key, value in packets.read_properties(message.properties):
                 if key == packets.USER_PROPERTY:
                     name, cid = packets.read_user_property(value)

@@ -36,7 +36,7 @@ class Route(Struct, gc=False):
     is_rpc: bool
     is_hosted: bool  # Whether the server is one of Trunkline's own.
     stamped: bool = False  # Whether a delivery may have a deadline.
-    unread: bool = False  # Whether a delivery that is not retained needs no further look.
+    filtered: bool = False  # Whether the guard must see a delivery.
 
 
 class Diverted(Denied):
@@ -90,45 +90,50 @@ class Guard(ABC):
         self._sends.clear()
         self._receives.clear()
 
-    def publish(self, data: bytes, body: int, topic: bytes) -> bytes:
-        """What the broker gets for the connection's PUBLISH. Raises Denied.
+    def publish(self, data: bytes, topic: bytes, rest: int) -> bytes:
+        """What the broker gets for the connection's PUBLISH, of which the head has been read.
 
-        Empty if the topic is not one of the protocol's. So is what `deliver` returns.
+        Empty if the topic is not one of the protocol's, as with `deliver`. Raises Denied.
         """
         route = self._sends.get(topic) or self._outward(topic)
         if route is None:
             return b""
-        first, after_topic = data[0], body + 2 + len(topic)
-        after_id = after_topic + 2 if first & QOS else after_topic
-        if not (self._unsigned and data.startswith(self._unsigned, after_id)):
-            sent = packets.read_publish(data, body, topic)
+        end = rest + len(self._unsigned)
+        if end == rest or data[rest:end] != self._unsigned:
+            sent = packets.read_publish(data, topic, rest)
             self._signed = self._sign(sent.properties)
             self._signs_itself = self._signed == sent.properties
-            self._unsigned = data[after_id : len(data) - len(sent.payload)]
-        checked = payload = data[after_id + len(self._unsigned) :]
+            end = len(data) - len(sent.payload)
+            self._unsigned = data[rest:end]
+        first = data[0]
+        checked = payload = data[end:]
         if route.is_rpc:
             checked = self._check_rpc(payload, route, first)
             if checked == payload and self._signs_itself and not (route.renamed or first & RETAIN):
                 return data
         first &= ~RETAIN  # A retained call would run again on each reconnect.
-        message = Publish(route.onward, checked, self._signed, first, data[after_topic:after_id])
+        packet_id = data[rest - 2 : rest] if first & QOS else b""
+        message = Publish(route.onward, checked, self._signed, first, packet_id)
         if not route.is_rpc:
-            self._check(message, route.topic)
+            self._check(message, route)
         return message.write()
 
-    def deliver(self, data: bytes, body: int, topic: bytes) -> bytes:
+    def deliver(self, data: bytes, topic: bytes, rest: int) -> bytes:
         """What the connection gets for the broker's PUBLISH. Raises Denied."""
         route = self._receives.get(topic) or self._inward(topic)
         if route is None:
             return b""
-        if route.unread and not data[0] & RETAIN:
+        if data[0] & RETAIN and route.topic.kind in (Kind.RPC, Kind.CONTROL):
+            raise Denied("a retained request or reply is an old one")
+        if not (route.filtered or route.stamped or route.renamed):
             return data
-        message = packets.read_publish(data, body, topic)
+        message = packets.read_publish(data, topic, rest)
         as_read = replace(message)
         deadline = due.take(message) if route.stamped else None
         if deadline is not None and deadline <= self.site.clock():
             raise Denied("its caller has been told that it failed")
-        self._filter(message, route)
+        if route.filtered:
+            self._filter(message, route)
         message.topic = route.onward
         if message != as_read:
             data = message.write()
@@ -178,16 +183,16 @@ class Guard(ABC):
         """The part of `publish` that depends on more than the topic. Returns what is sent on."""
 
     @abstractmethod
-    def _check(self, message: Publish, topic: Topic) -> None:
+    def _check(self, message: Publish, route: Route) -> None:
         """The same for the other topics, where more than the payload may change."""
+
+    @abstractmethod
+    def _filters(self, route: Route) -> bool:
+        """Whether `_filter` is to see this route's messages."""
 
     @abstractmethod
     def _filter(self, message: Publish, route: Route) -> None:
         """The part of `deliver` that depends on more than the topic."""
-
-    @abstractmethod
-    def _filters_rpc(self, route: Route) -> bool:
-        """Whether `_filter` has work on this route's messages, beyond retained ones."""
 
     def _outward(self, encoded: bytes) -> Route | None:
         if not self.site.is_guarded(encoded):
@@ -202,8 +207,7 @@ class Guard(ABC):
         topic = read_topic(encoded, self.site.broker_prefix)
         route = _remember(self._receives, encoded, topic, self._may_receive(topic).text().encode())
         route.stamped = topic.kind is Kind.CONTROL or topic.cid.startswith(topics.OWN_ID_PREFIX)
-        changes = route.renamed or route.stamped
-        route.unread = route.is_rpc and not changes and not self._filters_rpc(route)
+        route.filtered = self._filters(route)
         return route
 
     def _public(self, topic: Topic) -> Topic:

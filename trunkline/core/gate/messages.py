@@ -75,7 +75,7 @@ def is_utf8(payload: bytes) -> bool:
 
 def read(payload: bytes) -> Checked:
     """Raises Denied for what another JSON parser could understand differently."""
-    if not (payload.isascii() or is_utf8(payload)):
+    if not is_utf8(payload):
         raise Denied("the message is not UTF-8")
     try:
         envelope = _decode_envelope(payload)

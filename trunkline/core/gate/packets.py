@@ -105,20 +105,14 @@ class Framer:
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
     """The number, and where it ends. Raises IndexError if the data ends first."""
-    low = data[at]
-    if low < 0x80:
-        return low, at + 1
-    second = data[at + 1]
-    if second < 0x80:
-        return second * 0x80 + low - 0x80, at + 2
-    value = (second - 0x80) * 0x80 + low - 0x80
-    for shift in 14, 21:
+    value, shift = data[at], 7
+    while data[at] > 0x7F:
+        if shift > 21:
+            raise Refusal(Reason.MALFORMED, "a length runs over four bytes")
         at += 1
-        digit = data[at + 1]
-        if digit < 0x80:
-            return value | digit << shift, at + 2
-        value |= (digit & 0x7F) << shift
-    raise Refusal(Reason.MALFORMED, "a length runs over four bytes")
+        value += (data[at] - 1) << shift  # Less the bit that said that this byte would follow.
+        shift += 7
+    return value, at + 1
 
 
 _BYTES = [bytes((number,)) for number in range(0x100)]
@@ -259,29 +253,29 @@ class Publish(Struct, gc=False):
         return b"".join((_BYTES[self.first], varint(len(head) + len(payload)), head, payload))
 
 
-def read_topic(data: bytes, body: int) -> bytes:
-    """The topic of a PUBLISH."""
+def read_head(data: bytes, body: int) -> tuple[bytes, int]:
+    """The topic of a PUBLISH, and where it and any packet id end."""
     try:
         end = body + 2 + data[body] * 256 + data[body + 1]
     except IndexError:
         raise _cut_short() from None
-    if end > len(data):
+    rest = end + 2 if data[0] & QOS else end
+    if rest > len(data):
         raise _cut_short()
-    return data[body + 2 : end]
+    return data[body + 2 : end], rest
 
 
-def read_publish(data: bytes, body: int, topic: bytes) -> Publish:
-    """The rest of an MQTT 5 PUBLISH whose topic has been read."""
-    after_topic = body + 2 + len(topic)
-    after_id = after_topic + 2 if data[0] & QOS else after_topic
+def read_publish(data: bytes, topic: bytes, rest: int) -> Publish:
+    """An MQTT 5 PUBLISH whose head has been read."""
     try:
-        length, start = read_varint(data, after_id)
+        length, start = read_varint(data, rest)
     except IndexError:
         raise _cut_short() from None
-    end = start + length
+    end, first = start + length, data[0]
     if end > len(data):
         raise _cut_short()
-    return Publish(topic, data[end:], data[start:end], data[0], data[after_topic:after_id])
+    packet_id = data[rest - 2 : rest] if first & QOS else b""
+    return Publish(topic, data[end:], data[start:end], first, packet_id)
 
 
 def frame_of(data: bytes) -> Frame:
@@ -292,8 +286,7 @@ def aged(data: bytes, waited: float) -> bytes:
     """An MQTT 5 packet, with the wait taken off any message expiry. Empty if none is left."""
     if data[0] & 0xF0 != PUBLISH:
         return data
-    body = read_varint(data, 1)[1]
-    message = read_publish(data, body, read_topic(data, body))
+    message = read_publish(data, *read_head(*frame_of(data)))
     properties = read_properties(message.properties)
     expiry = number_property(properties, MESSAGE_EXPIRY)
     if expiry is not None and waited >= expiry:

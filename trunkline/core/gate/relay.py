@@ -76,9 +76,10 @@ class Relay:
         data, body = frame
         kind = data[0] & 0xF0
         if kind == PUBLISH:
-            topic, guard = packets.read_topic(data, body), self.guard
+            topic, rest = packets.read_head(data, body)
+            guard = self.guard
             try:
-                if guard and (checked := guard.publish(data, body, topic)):
+                if guard and (checked := guard.publish(data, topic, rest)):
                     if guard.omitted:
                         to_broker.append(self._subscribe_for(guard))
                     self.credit -= PRESENCE_COST if checked[0] & RETAIN else MESSAGE_COST
@@ -87,7 +88,7 @@ class Relay:
                     self._check_unguarded(topic)
                     to_broker.append(data)
             except Denied as denial:
-                self._refuse(frame, topic, denial, to_client)
+                self._refuse(frame, denial, to_client)
         elif kind == packets.SUBSCRIBE:
             self._subscribe(frame, to_broker, to_client)
         elif kind == packets.UNSUBSCRIBE and self.guard:
@@ -108,9 +109,10 @@ class Relay:
         data, body = frame
         kind = data[0] & 0xF0
         if kind == PUBLISH:
-            topic, guard = packets.read_topic(data, body), self.guard
+            topic, rest = packets.read_head(data, body)
+            guard = self.guard
             try:
-                if guard and (checked := guard.deliver(data, body, topic)):
+                if guard and (checked := guard.deliver(data, topic, rest)):
                     data = checked
                     if len(data) > self.size_limit:
                         raise Denied("it is larger than the connection takes")
@@ -161,8 +163,9 @@ class Relay:
         self._own_subscriptions += 1
         return packets.subscribe(_OWN_ID, pattern, packets.NO_LOCAL)
 
-    def _refuse(self, frame: Frame, topic: bytes, denial: Denied, to_client: list[bytes]) -> None:
-        message = packets.read_publish(*frame, topic) if self.version == 5 else None
+    def _refuse(self, frame: Frame, denial: Denied, to_client: list[bytes]) -> None:
+        topic, rest = packets.read_head(*frame)
+        message = packets.read_publish(frame[0], topic, rest) if self.version == 5 else None
         self._deny("publish", topic, str(denial), message.payload if message else b"")
         to_client.append(self.decline(frame))
         if self.guard and message and (answer := self.guard.answer(message, denial)):

@@ -58,11 +58,6 @@ class Leg:
 
             self._websocket = websocket.WebSocket(self.stream, address, origins)
 
-    @property
-    def held(self) -> int:
-        """The bytes that it keeps in memory."""
-        return len(self.framer.partial) + self.stream.backlog
-
     def write(self, data: bytes) -> None:
         (self._websocket or self.stream).write(data)
 
