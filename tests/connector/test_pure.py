@@ -96,15 +96,57 @@ def test_patterns_cannot_spin():
     assert checker.check(b'{"b":"%b"}' % (b"a" * 5000))
 
 
-@pytest.mark.parametrize("spell", ["#/$defs/a{}", "#a{}"])
-def test_references_cannot_multiply_the_work(spell):
-    doubling = {
-        f"a{n}": {"$anchor": f"a{n}", "anyOf": [{"$ref": spell.format(n + 1)}] * 2}
-        for n in range(60)
+def chain(length, spell="#/$defs/a{}", wrap=lambda reference: reference):
+    """Definitions that each apply the next to the same value. The last takes only strings."""
+    links = {
+        f"a{n}": {"$anchor": f"a{n}"} | wrap({"$ref": spell.format(n + 1)}) for n in range(length)
     }
-    last = {"a60": {"$anchor": "a60", "type": "string"}}
-    with pytest.raises(Invalid, match="do not match"):
-        schema({"$defs": doubling | last, "$ref": "#/$defs/a0"}).check(b"{}")
+    last = {f"a{length}": {"$anchor": f"a{length}", "type": "string"}}
+    return {"$defs": links | last, "$ref": "#/$defs/a0"}
+
+
+SPELLINGS = pytest.mark.parametrize("spell", ["#/$defs/a{}", "#a{}", "#/%24defs/a{}"])
+
+
+@SPELLINGS
+def test_references_cannot_multiply_the_work(spell):
+    def double(reference):
+        return {"anyOf": [reference] * 2}
+
+    with pytest.raises(Invalid):
+        schema(chain(11, spell, double)).check(b"{}")
+    with pytest.raises(ValueError, match="over 25000 subschemas"):
+        schema(chain(14, spell, double))
+
+
+@SPELLINGS
+def test_a_chain_of_references_is_bounded(spell):
+    with pytest.raises(Invalid):
+        schema(chain(30, spell)).check(b"{}")
+    for too_long in chain(31, spell), {"properties": {"a": {"$id": "a"} | chain(31, spell)}}:
+        with pytest.raises(ValueError, match="over 32 deep"):
+            schema(too_long)
+
+
+@pytest.mark.parametrize(
+    "circle",
+    [
+        {"not": {"$ref": "#"}},
+        {"dependentSchemas": {"a": {"$ref": "#"}}},
+        {"$dynamicAnchor": "me", "if": {"$dynamicRef": "#me"}},
+        {"definitions": {"a": {"$id": "#a", "allOf": [{"$ref": "#a"}]}}},
+    ],
+)
+def test_references_cannot_go_in_a_circle(circle):
+    with pytest.raises(ValueError, match="circle"):
+        schema(circle)
+
+
+def test_a_recursive_schema_follows_arguments_only_so_far():
+    tree = schema({"additionalProperties": {"$ref": "#"}, "type": ["object", "null"]})
+    assert tree.check(b'{"a":' * 64 + b"null" + b"}" * 64)
+    with pytest.raises(Invalid, match="nested more than 64"):
+        tree.check(b'{"a":' * 65 + b"null" + b"}" * 65)
 
 
 def test_older_drafts_are_read():
@@ -185,7 +227,7 @@ def test_too_many_tools_are_refused():
 
 def test_lists_that_are_nested_too_deeply_are_refused():
     with pytest.raises(ValueError, match="nested too deeply"):
-        listings.Listings(lambda *_: None).take((("tools/list", b"[" * 50_000 + b"]" * 50_000),))
+        listings.Listings(lambda *_: None).take((("tools/list", b"[" * 10**6 + b"]" * 10**6),))
 
 
 def test_surveys_keep_their_rate_and_start_with_the_newest_of_each_type():

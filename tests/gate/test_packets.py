@@ -194,7 +194,7 @@ def test_a_method_cannot_pass_for_a_checked_one(method):
 
 
 def test_deep_nesting_is_denied():
-    payload = b'{"id":1,"method":"ping","params":{"a":%b%b}}' % (b"[" * 10**5, b"]" * 10**5)
+    payload = b'{"id":1,"method":"ping","params":{"a":%b%b}}' % (b"[" * 10**6, b"]" * 10**6)
     with pytest.raises(Denied):
         messages.read(payload)
     assert messages.describe(payload)[0] == b"null"

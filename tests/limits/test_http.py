@@ -14,7 +14,7 @@ from tests.upstream.kit import Caller
 @pytest.mark.parametrize("place", ["arguments", "_meta", "id", "root"])
 @pytest.mark.parametrize("opening", [b"[", b'{"a":'])
 def test_endless_nesting(ann, place, opening):
-    deep = opening * 200_000 + b"1" + (b"]" if opening == b"[" else b"}") * 200_000
+    deep = opening * 10**6 + b"1" + (b"]" if opening == b"[" else b"}") * 10**6
     message = tool_call("raw__echo")
     (message if place == "id" else message["params"])[place] = "DEEP"
     body = deep if place == "root" else json.dumps(message).encode().replace(b'"DEEP"', deep)

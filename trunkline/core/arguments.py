@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from math import inf
 from typing import Any
-from urllib.parse import unquote
 
 import jsonschema_rs
 
 from trunkline.core import jsonrpc
+from trunkline.core.references import SAME_VALUE, References, objects, resolve, under
 
 MAX_PATTERNS = 64  # In one schema.
 MAX_PATTERN_SIZE = 2**20  # Compiled.
+MAX_NESTING = 64  # Of arguments, where references let the validator follow them down.
 MAX_FAULTS = 5  # Named in one error.
 # Saying what is wrong walks every branch, so it costs up to the schema's size with its references
 # written out, times the size of the arguments. Deciding does not.
@@ -29,7 +28,6 @@ _DRAFTS: tuple[Any, ...] = (
     jsonschema_rs.Draft4Validator,
 )
 _LINEAR = jsonschema_rs.RegexOptions(size_limit=MAX_PATTERN_SIZE)
-_SAME_VALUE = ("allOf", "anyOf", "oneOf", "if", "then", "else")
 
 
 class Invalid(ValueError):
@@ -42,7 +40,7 @@ class Schema:
     def __init__(self, encoded: bytes) -> None:
         self.root: dict[str, Any] = jsonrpc.decode(encoded)
         self.unchecked: list[str] = []  # Patterns that only a backtracking engine can match.
-        patterned = [part for part in _objects(self.root) if isinstance(part.get("pattern"), str)]
+        patterned = [part for part in objects(self.root) if isinstance(part.get("pattern"), str)]
         if encoded.count(b'"pattern') > MAX_PATTERNS:
             raise ValueError(f"its schema has more than {MAX_PATTERNS} patterns")
         for part in patterned:
@@ -50,6 +48,10 @@ class Schema:
                 self.unchecked.append(part.pop("pattern"))
         if "json-schema.org" not in str(self.root.get("$schema", "")):
             self.root.pop("$schema", None)
+        references = References(self.root)
+        self._refers = references.exist
+        if self._refers:
+            references.check()
         self._validator = _compile(self.root)
         self._shape = _Shape(self.root, [self.root])
 
@@ -59,6 +61,8 @@ class Schema:
             arguments = jsonrpc.decode(encoded)
             if type(arguments) is not dict:  # Before 2019-09, a `$ref` hides the root's `type`.
                 raise Invalid("they must be an object")
+            if self._refers and _is_too_deep(arguments):
+                raise Invalid(f"they are nested more than {MAX_NESTING} deep")
             if not self._validator.is_valid(arguments):
                 raise Invalid(self._explain(arguments, len(encoded)))
             self._shape.check_spelling(arguments)
@@ -90,10 +94,10 @@ class Schema:
             if id(schema) not in known:
                 known[id(schema)] = inf  # What a cycle finds.
                 total = 0.0
-                for part in _objects(schema):
+                for part in objects(schema):
                     total += inf if "$dynamicRef" in part or "$recursiveRef" in part else 1
                     if isinstance(part.get("$ref"), str):
-                        target = _resolve(self.root, part["$ref"])
+                        target = resolve(self.root, part["$ref"])
                         total += inf if target is None or "$id" in self.root else weigh(target)
                 known[id(schema)] = total
             return known[id(schema)]
@@ -115,7 +119,7 @@ class _Shape:
             part = schemas.pop()
             if isinstance(part, dict) and id(part) not in self._parts:
                 self._parts[id(part)] = part
-                schemas += [*_under(part, _SAME_VALUE), _resolve(root, part.get("$ref"))]
+                schemas += [*under(part, SAME_VALUE), resolve(root, part.get("$ref"))]
         self._declared: dict[str, list[Any]] = {}
         for part in self._parts.values():
             properties = part.get("properties")  # Where the validator never looks, it is anything.
@@ -143,7 +147,7 @@ class _Shape:
         """The shape of one property; for None, of the items and of the other properties."""
         if name not in self._inner:
             rest = ("items", "prefixItems", "additionalProperties")
-            others = (inner for part in self._parts.values() for inner in _under(part, rest))
+            others = (inner for part in self._parts.values() for inner in under(part, rest))
             schemas = others if name is None else self._declared[name]
             self._inner[name] = _Shape(self._root, list(schemas))
         return self._inner[name]
@@ -159,32 +163,14 @@ def _compile(schema: dict[str, Any]) -> Any:
     raise ValueError(f"its schema is not valid: {_brief(causes[0])}")
 
 
-def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if isinstance(value, dict):
-            yield value
-            waiting += value.values()
-        elif isinstance(value, list):
-            waiting += value
-
-
-def _under(schema: dict[str, Any], keys: tuple[str, ...]) -> Iterator[Any]:
-    for key in keys:
-        inner = schema.get(key, [])
-        yield from inner if isinstance(inner, list) else [inner]
-
-
-def _resolve(root: Any, reference: Any) -> Any:
-    """What a JSON pointer refers to, or None."""
-    if isinstance(reference, str) and (reference == "#" or reference.startswith("#/")):
-        with suppress(LookupError, TypeError, ValueError):
-            for step in unquote(reference).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                root = root[int(key) if isinstance(root, list) else key]
-            return root
-    return None
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (each.values() if type(each) is dict else each for each in level)
+        level = [item for items in inner for item in items if type(item) in (dict, list)]
+        if not level:
+            return False
+    return True
 
 
 def _brief(text: str) -> str:
