@@ -1,10 +1,11 @@
 """The record of calls and denials: the audit file, the latest few, and their figures."""
 
+import itertools
 import os
-import random
+import secrets
 import time
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,11 +20,13 @@ log = structlog.get_logger()
 
 FILE_SIZE, OLD_FILES = 64 * 2**20, 4
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_BUCKETS_MS = [seconds * 1000.0 for seconds in BUCKETS]
 MAX_SERVER_LABELS = 200
+BUSY_LINES, BUSY_DELAY = 8, 0.005  # After a write of so many lines, the next waits for more.
 
 
 class Audit(Actor):
-    """Writes with msgspec, once a turn: structlog would cost as much as the call itself."""
+    """Writes with msgspec, in batches: structlog would cost as much as the call itself."""
 
     def open(self) -> None:
         self._path = self.process.home.logs / f"audit-{self.process.name}.log"
@@ -31,8 +34,10 @@ class Audit(Actor):
         self._size = self._lost = 0
         self._encode = msgspec.json.Encoder().encode_lines
         self._pending: list[Line] = []
+        self._busy = False
         self._recent: deque[Line] = deque(maxlen=200)
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: dict[tuple[str, str], int] = defaultdict(int)
+        self._prefix, self._numbers = secrets.token_hex(4), itertools.count(1)
         self._servers = {""}
         self._buckets = [0] * (len(BUCKETS) + 1)
         self._seconds = 0.0
@@ -42,13 +47,17 @@ class Audit(Actor):
 
     def record(self, line: Line) -> None:
         if not self._pending:
-            self.scope.soon(self._flush)
+            if self._busy:
+                self.scope.later(BUSY_DELAY, self._flush)
+            else:
+                self.scope.soon(self._flush)
         self._pending.append(line)
 
     def status(self) -> dict[str, Any]:
         return {"audit_lines_lost": self._lost} if self._lost else {}
 
     def metrics(self) -> Iterator[Sample]:
+        self._flush()
         for (server, outcome), count in self._counts.items():
             yield Sample("calls_total", count, {"server": server, "outcome": outcome})
         total = 0
@@ -61,20 +70,23 @@ class Audit(Actor):
 
     def _flush(self) -> None:
         lines, self._pending = self._pending, []
+        self._busy = len(lines) >= BUSY_LINES
         now = int(time.time() * 1000) / 1000
+        counts, buckets, ms = self._counts, self._buckets, 0.0
         for line in lines:
             line.time = now
-            line.request_id = line.request_id or random.getrandbits(64).to_bytes(8).hex()
+            if not line.request_id:
+                line.request_id = f"{self._prefix}-{next(self._numbers)}"
             server = line.server
             if server not in self._servers:
                 if line.outcome == "denied" or len(self._servers) >= MAX_SERVER_LABELS:
                     server = ""  # A caller's invention must not become a label.
                 self._servers.add(server)
-            self._counts[server, line.outcome] += 1
+            counts[server, line.outcome] += 1
             if line.ms:
-                seconds = line.ms / 1000
-                self._buckets[bisect_left(BUCKETS, seconds)] += 1
-                self._seconds += seconds
+                buckets[bisect_left(_BUCKETS_MS, line.ms)] += 1
+                ms += line.ms
+        self._seconds += ms / 1000
         if lines and self.process.settings.audit:
             self._write(self._encode(lines), len(lines))
             if self.process.settings.audit_arguments:

@@ -146,7 +146,8 @@ def test_clients_have_their_own_state_and_notifications_and_leave_alone(tree, br
         assert status(tree)["hosted_sessions"] == 2
     eventually(lambda: status(tree)["hosted_sessions"] == 1)
     assert ann.call("bump") and all(heard.payload for heard in ann.heard)
-    assert {line["who"] for line in tree.audit() if line["address"] == "bob"} == {"mqtt-id:bob"}
+    names = eventually(lambda: {line["who"] for line in tree.audit() if line["address"] == "bob"})
+    assert names == {"mqtt-id:bob"}
 
 
 def test_changed_lists_are_told_on_the_capability_topic(ann):

@@ -88,6 +88,16 @@ def test_each_call_and_each_denial_has_one_line_without_arguments(tree):
     assert not any("hush-hush" in file.read_text() for file in tree.home.logs.glob("*.log"))
 
 
+def test_a_burst_and_the_call_after_it_are_all_written(tree):
+    client = client_of(tree)
+    client.version = "2025-03-26"
+    call = {"jsonrpc": "2.0", "method": "tools/call", "params": {"name": "burst"}}
+    client.initialize()
+    for count in 100, 100, 1:
+        client.http("POST", [call | {"id": number} for number in range(count)])
+    eventually(lambda: sum(line["name"] == "burst" for line in tree.audit()) == 201)
+
+
 def test_traceparent_is_passed_on(tree):
     client = client_of(tree)
     assert json.loads(client.text("probe__meta", headers=TRACEPARENT)) == TRACEPARENT
