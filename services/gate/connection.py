@@ -66,6 +66,7 @@ class Connection:
         if (expires := self.visitor.login.expires) < inf:
             over = partial(self.close, Refusal(Reason.NOT_AUTHORIZED, "the credentials expired"))
             self._cancel_expiry = self._gate.scope.later(max(expires - time.time(), 0), over)
+        self._join_round()
         self._attempt(self._from_broker)
         self._resume()
 
@@ -76,6 +77,7 @@ class Connection:
         if self._cancel_expiry:
             self._cancel_expiry()
         self._broker.end(b"".join(self._relay.leave()))
+        self._outbox.release()
         says_why = refusal and self._relay.version == 5
         self._client.end(packets.disconnect(refusal) if refusal and says_why else b"")
         self._gate.held -= self._held
@@ -184,7 +186,12 @@ class Connection:
             self.close(refusal)
         elif refusal:
             self._relay.barred = refusal.cause
+        self._join_round()
         self._stop_waiting()
+
+    def _join_round(self) -> None:
+        if self._relay.guard and self._relay.guard.side == "mcp-client":
+            self._outbox.round = self._gate.round
 
     def _refill(self) -> None:
         relay, now = self._relay, time.monotonic()

@@ -21,7 +21,7 @@ from trunkline.net.mqtt.dialer import size_limit
 from trunkline.net.mqtt.leg import Leg
 from trunkline.services.gate.connection import Connection
 from trunkline.services.gate.logins import Logins
-from trunkline.services.gate.outbox import STALL, Pulse
+from trunkline.services.gate.outbox import STALL, Pulse, Round
 from trunkline.services.gate.uplink import Uplink
 from trunkline.services.gate.visitor import Visitor
 
@@ -51,7 +51,7 @@ class Gate(Actor):
         self.sockets = 0  # Clients' sockets, admitted or not.
         self.epoch = 0  # Grows whenever a verdict may have become outdated.
         self.held = self.packets = self.expired = self._logged = 0
-        self.pulse = Pulse()
+        self.pulse, self.round = Pulse(), Round(self.scope)
         self._connections: dict[Visitor, Connection] = {}
         self._holders: dict[str, list[Visitor]] = {}  # By id: all are one user's, newest last.
         self._refused: Counter[str] = Counter()

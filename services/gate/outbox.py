@@ -7,6 +7,7 @@ from collections.abc import Callable
 from trunkline.core.gate import due, packets
 from trunkline.core.gate.packets import Frame, Refusal
 from trunkline.net.mqtt.leg import Leg
+from trunkline.net.scope import Scope
 
 CHUNK = 8 * 1024  # Handed to the socket at once, after which it cannot be taken back.
 HIGH_WATER = 128 * 1024  # With more than this waiting, the broker is not read.
@@ -32,6 +33,24 @@ class Pulse:
         return self._stalled_at if now < self._caught_up_at else 0.0
 
 
+class Round:
+    """Makes small writes in a row when the turn ends, which wakes their readers less often."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._outboxes: list[Outbox] = []
+
+    def add(self, outbox: "Outbox") -> None:
+        if not self._outboxes:
+            self._scope.soon(self._make)
+        self._outboxes.append(outbox)
+
+    def _make(self) -> None:
+        outboxes, self._outboxes = self._outboxes, []
+        for outbox in outboxes:
+            outbox.release()
+
+
 class Outbox:
     """While the broker is not read, messages age unseen in its socket and in its own queue.
 
@@ -45,11 +64,13 @@ class Outbox:
         "_behind_since",
         "_broker",
         "_client",
+        "_kept",
         "_on_expired",
         "_paused",
         "_paused_at",
         "_queue",
         "pings",
+        "round",
         "size",
     )
 
@@ -57,6 +78,9 @@ class Outbox:
         """Messages of MQTT 3.1.1 have no expiry, and so no `on_expired`."""
         self._client, self._broker, self._on_expired = client, broker, on_expired
         self._queue: deque[tuple[bytes, float]] | None = None  # With when each arrived.
+        # Only for an MCP client. A device's calls leave as soon as their deadline is checked.
+        self.round: Round | None = None
+        self._kept = b""  # For the round.
         self.size = 0
         self.pings = 0  # That the broker has yet to answer.
         self._barrier = 0  # The place of our own among them.
@@ -76,7 +100,11 @@ class Outbox:
         if not (arrived or self._queue or self._client.stream.backlog):
             data = b"".join(batch)
             if len(data) <= CHUNK:
-                self._client.write(data)
+                if self.round is None:
+                    self._client.write(data)
+                else:
+                    self._kept += data
+                    self.round.add(self)
                 return
         arrived = arrived or time.monotonic()
         self._queue = self._queue or deque()
@@ -84,8 +112,15 @@ class Outbox:
         self.size += sum(map(len, batch))
         self.flush()
 
+    def release(self) -> None:
+        """Write what was kept for the round. Nothing may overtake it."""
+        if data := self._kept:
+            self._kept = b""
+            self._client.write(data)
+
     def flush(self) -> None:
         """Write for as long as the socket takes it."""
+        self.release()
         queue, now = self._queue, time.monotonic()
         while queue and not self._client.stream.backlog:
             chunk, size = [], 0

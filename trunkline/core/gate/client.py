@@ -201,30 +201,31 @@ class ClientGuard(Guard):
         is_confined = self.grant.roles is not None or self._fragile
         return is_confined or not (route.is_hosted and route.is_rpc)
 
-    def _filter(self, message: Publish, route: Route) -> None:
+    def _filter(self, message: Publish, route: Route) -> bool:
         topic = route.topic
         if not route.is_rpc and topic.kind is Kind.SERVER_PRESENCE:
             self._filter_presence(message, topic)
-            return
+            return True
         role = self._role(topic)
         try:
             parsed = jsonrpc.parse(message.payload)
         except jsonrpc.RpcError as error:
             if role is UNRESTRICTED and messages.is_utf8(message.payload):
-                return
+                return False
             raise Denied(error.message) from None
         if not parsed.method:
-            self._filter_response(message, parsed, route, role)
-        elif self._fragile and route.is_rpc and not parsed.id and parsed.method != DISCONNECTED:
+            return self._filter_response(message, parsed, route, role)
+        if self._fragile and route.is_rpc and not parsed.id and parsed.method != DISCONNECTED:
             raise Denied("it would crash this client")
-        elif parsed.method == "notifications/resources/updated" and not role.allows_resource(
+        if parsed.method == "notifications/resources/updated" and not role.allows_resource(
             jsonrpc.field(parsed.params, "uri", str) or ""
         ):
             raise Denied("not a resource of this role")
+        return False
 
     def _filter_response(
         self, message: Publish, response: jsonrpc.Message, route: Route, role: Role
-    ) -> None:
+    ) -> bool:
         topic, request_id, result = route.topic, bytes(response.id), response.result
         if (call := (topic.sid, request_id)) in self._calls:
             failed = result and result.get("isError") == jsonrpc.TRUE
@@ -236,11 +237,15 @@ class ClientGuard(Guard):
             changed = result is not None and adapter.adapt_result(result)
             if not adapter.needed:
                 del self._sessions[topic.sid, topic.name]
-        if result and ((role is not UNRESTRICTED and messages.confine(result, role)) or changed):
+        if result and role is not UNRESTRICTED:
+            changed |= messages.confine(result, role)
+        if changed:
             message.payload = messages.replace_member(message.payload, "result", result)
         if request_id in _STOOD_FOR and not route.is_hosted:
             original = Raw(_STOOD_FOR[request_id])
             message.payload = messages.replace_member(message.payload, "id", original)
+            return True
+        return changed
 
     def _filter_presence(self, message: Publish, topic: Topic) -> None:
         if message.payload:

@@ -145,10 +145,11 @@ class DeviceGuard(Guard):
     def _filters(self, route: Route) -> bool:
         return route.topic.kind is Kind.CONTROL
 
-    def _filter(self, message: Publish, route: Route) -> None:
+    def _filter(self, message: Publish, route: Route) -> bool:
         if not self._hears_all:
             for key, value in packets.read_properties(message.properties):
                 if key == packets.USER_PROPERTY:
                     name, cid = packets.read_user_property(value)
                     if name == topics.CLIENT_ID and not cid.startswith(topics.OWN_ID_PREFIX):
                         self._greeted = (*self._greeted[1 - MAX_GREETED :], cid)
+        return False

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from trunkline.core import topics
 from trunkline.core.gate import acl, due, packets
@@ -128,14 +127,12 @@ class Guard(ABC):
         if not (route.filtered or route.stamped or route.renamed):
             return data
         message = packets.read_publish(data, topic, rest)
-        as_read = replace(message)
         deadline = due.take(message) if route.stamped else None
         if deadline is not None and deadline <= self.site.clock():
             raise Denied("its caller has been told that it failed")
-        if route.filtered:
-            self._filter(message, route)
-        message.topic = route.onward
-        if message != as_read:
+        changed = route.filtered and self._filter(message, route)
+        if changed or route.renamed or deadline is not None:
+            message.topic = route.onward
             data = message.write()
         if deadline is not None:
             data = due.Call(data)
@@ -191,8 +188,8 @@ class Guard(ABC):
         """Whether `_filter` is to see this route's messages."""
 
     @abstractmethod
-    def _filter(self, message: Publish, route: Route) -> None:
-        """The part of `deliver` that depends on more than the topic."""
+    def _filter(self, message: Publish, route: Route) -> bool:
+        """The part of `deliver` that depends on more than the topic. True if it made a change."""
 
     def _outward(self, encoded: bytes) -> Route | None:
         if not self.site.is_guarded(encoded):

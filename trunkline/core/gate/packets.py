@@ -105,13 +105,15 @@ class Framer:
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
     """The number, and where it ends. Raises IndexError if the data ends first."""
-    value, shift = data[at], 7
-    while data[at] > 0x7F:
-        if shift > 21:
+    value = digit = data[at]
+    weight = 0x80
+    while digit > 0x7F:
+        if weight > 0x80**3:
             raise Refusal(Reason.MALFORMED, "a length runs over four bytes")
         at += 1
-        value += (data[at] - 1) << shift  # Less the bit that said that this byte would follow.
-        shift += 7
+        digit = data[at]
+        value += (digit - 1) * weight  # Less the bit that said that this byte would follow.
+        weight *= 0x80
     return value, at + 1
 
 
