@@ -22,7 +22,7 @@ FILE_SIZE, OLD_FILES = 64 * 2**20, 4
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _BUCKETS_MS = [seconds * 1000.0 for seconds in BUCKETS]
 MAX_SERVER_LABELS = 200
-BUSY_LINES, BUSY_DELAY = 8, 0.005  # After a write of so many lines, the next waits for more.
+LOADED_LINES, LOADED_DELAY = 8, 0.005  # After so many lines at once, a write waits for more.
 
 
 class Audit(Actor):
@@ -34,7 +34,7 @@ class Audit(Actor):
         self._size = self._lost = 0
         self._encode = msgspec.json.Encoder().encode_lines
         self._pending: list[Line] = []
-        self._busy = False
+        self._loaded = False
         self._recent: deque[Line] = deque(maxlen=200)
         self._counts: dict[tuple[str, str], int] = defaultdict(int)
         self._prefix, self._numbers = secrets.token_hex(4), itertools.count(1)
@@ -47,8 +47,8 @@ class Audit(Actor):
 
     def record(self, line: Line) -> None:
         if not self._pending:
-            if self._busy:
-                self.scope.later(BUSY_DELAY, self._flush)
+            if self._loaded:
+                self.scope.later(LOADED_DELAY, self._flush)
             else:
                 self.scope.soon(self._flush)
         self._pending.append(line)
@@ -70,7 +70,7 @@ class Audit(Actor):
 
     def _flush(self) -> None:
         lines, self._pending = self._pending, []
-        self._busy = len(lines) >= BUSY_LINES
+        self._loaded = len(lines) >= LOADED_LINES
         now = int(time.time() * 1000) / 1000
         counts, buckets, ms = self._counts, self._buckets, 0.0
         for line in lines:

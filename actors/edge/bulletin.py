@@ -13,7 +13,7 @@ KEPT_FOR, MAX_KEPT = 10.0, 1024
 class _Notice(NamedTuple):
     message: wire.Message
     until: float
-    spared: set[str]  # The sources that must not get it.
+    done: set[str]  # The sources that have had it, and must not get it again.
 
 
 class Bulletin:
@@ -42,7 +42,7 @@ class Bulletin:
 
     def _tell(self, source: str, notice: _Notice) -> None:
         link = self._links[source]
-        if link.up and source not in notice.spared:
+        if link.up and source not in notice.done:
             link.send(notice.message)
             if type(notice.message) is wire.Call:  # A repeat could undo the client's next change.
-                notice.spared.add(source)
+                notice.done.add(source)

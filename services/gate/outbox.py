@@ -42,10 +42,10 @@ class Round:
 
     def add(self, outbox: "Outbox") -> None:
         if not self._outboxes:
-            self._scope.soon(self._make)
+            self._scope.soon(self._release_all)
         self._outboxes.append(outbox)
 
-    def _make(self) -> None:
+    def _release_all(self) -> None:
         outboxes, self._outboxes = self._outboxes, []
         for outbox in outboxes:
             outbox.release()

@@ -129,17 +129,67 @@ def test_a_chain_of_references_is_bounded(spell):
 
 
 @pytest.mark.parametrize(
-    "circle",
+    "way_in",
     [
-        {"not": {"$ref": "#"}},
-        {"dependentSchemas": {"a": {"$ref": "#"}}},
-        {"$dynamicAnchor": "me", "if": {"$dynamicRef": "#me"}},
-        {"definitions": {"a": {"$id": "#a", "allOf": [{"$ref": "#a"}]}}},
+        {"not": {"$ref": "#/$defs/a0"}},
+        {"dependentSchemas": {"a": {"$ref": "#/$defs/a0"}}},
+        {"if": {"$dynamicRef": "#a0"}},
+        {"$id": "http://example.test/me", "allOf": [{"$ref": "me#a0"}]},
     ],
 )
-def test_references_cannot_go_in_a_circle(circle):
+def test_every_way_into_a_chain_counts(way_in):
+    with pytest.raises(ValueError, match="over 32 deep"):
+        schema({"$defs": chain(30)["$defs"]} | way_in)
+
+
+@pytest.mark.parametrize("key", ["~~0", "~~1", "~%7E0", "~"])
+def test_a_pointer_that_resolvers_read_differently_is_refused(key):
+    with pytest.raises(ValueError, match="ambiguous"):
+        schema({"$defs": {key: {}}, "$ref": f"#/$defs/{key}"})
+
+
+def test_evaluating_again_cannot_multiply_the_work():
+    nested, arguments = {}, {}
+    for _ in range(30):
+        nested = {"anyOf": [{"properties": {"a": nested}}], "unevaluatedProperties": False}
+        arguments = {"a": arguments}
+    assert schema(nested).check(b'{"a":{"a":{}}}')
+    with pytest.raises(Invalid, match="too deep"):
+        schema(nested).check(json.dumps(arguments).encode())
+    with pytest.raises(ValueError, match="over 25000 subschemas"):
+        schema(chain(12, wrap=lambda reference: reference | {"unevaluatedItems": False}))
+
+
+def test_many_values_and_many_subschemas_together_are_refused():
+    choices = {"anyOf": [{"const": n} for n in range(5000)]}
+    checker = schema({"properties": {"a": {"items": choices}}})
+    assert checker.check(json.dumps({"a": [1] * 9000, "text": "," * 10**6}).encode())
+    with pytest.raises(Invalid, match="too large"):
+        checker.check(json.dumps({"a": [1] * 10_000}).encode())
+
+
+def test_a_circle_on_one_value_is_refused():
+    pets = {"Pet": {"oneOf": [{"$ref": "#/$defs/Cat"}]}, "Cat": {"$ref": "#/$defs/Pet"}}
     with pytest.raises(ValueError, match="circle"):
-        schema(circle)
+        schema({"$defs": pets})
+
+
+@pytest.mark.parametrize(
+    "brought",
+    [
+        {"properties": {"next": {"id": "Next", "anyOf": [{"$ref": "#"}, {"type": "null"}]}}},
+        {"items": {"$ref": "#"}, "examples": [{"id": f"u{n}"} for n in range(100)]},
+        {"items": {"$ref": "#"}, "properties": {f"p{n}": {"$id": f"T{n}"} for n in range(100)}},
+    ],
+)
+def test_what_generators_write_is_taken(brought):
+    assert schema(brought).check(b"{}") == b"{}"
+
+
+def test_a_long_run_of_references_does_not_hide_why_arguments_are_refused():
+    links = {f"{n}": {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(1200)}
+    with pytest.raises(Invalid, match="do not match"):
+        schema({"$defs": links | {"1200": {}}, "$ref": "#/$defs/0", "required": ["b"]}).check(b"{}")
 
 
 def test_a_recursive_schema_follows_arguments_only_so_far():

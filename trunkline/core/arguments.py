@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
 from itertools import islice
-from math import inf
 from typing import Any
 
 import jsonschema_rs
 
 from trunkline.core import jsonrpc
-from trunkline.core.references import SAME_VALUE, References, objects, resolve, under
+from trunkline.core.reach import SAME_VALUE, Reach, objects, resolve, under
 
 MAX_PATTERNS = 64  # In one schema.
 MAX_PATTERN_SIZE = 2**20  # Compiled.
 MAX_NESTING = 64  # Of arguments, where references let the validator follow them down.
+MAX_CHECKING = 100_000_000  # The values in the arguments, times the subschemas that each can meet.
 MAX_FAULTS = 5  # Named in one error.
 # Saying what is wrong walks every branch, so it costs up to the schema's size with its references
 # written out, times the size of the arguments. Deciding does not.
@@ -48,11 +47,7 @@ class Schema:
                 self.unchecked.append(part.pop("pattern"))
         if "json-schema.org" not in str(self.root.get("$schema", "")):
             self.root.pop("$schema", None)
-        references = References(self.root)
-        self._refers = references.exist
-        if self._refers:
-            references.check()
-        self._validator = _compile(self.root)
+        self._validator, self._reach = _compile(self.root)
         self._shape = _Shape(self.root, [self.root])
 
     def check(self, encoded: bytes) -> bytes:
@@ -61,8 +56,7 @@ class Schema:
             arguments = jsonrpc.decode(encoded)
             if type(arguments) is not dict:  # Before 2019-09, a `$ref` hides the root's `type`.
                 raise Invalid("they must be an object")
-            if self._refers and _is_too_deep(arguments):
-                raise Invalid(f"they are nested more than {MAX_NESTING} deep")
+            self._check_size(arguments, len(encoded))
             if not self._validator.is_valid(arguments):
                 raise Invalid(self._explain(arguments, len(encoded)))
             self._shape.check_spelling(arguments)
@@ -78,31 +72,26 @@ class Schema:
             return encoded
         return again
 
+    def _check_size(self, arguments: Any, size: int) -> None:
+        reach, depth, work = self._reach, 0, 0
+        is_safe = not (reach.refers or reach.doublings) and reach.effort * size <= MAX_CHECKING
+        level = [] if is_safe else [arguments]
+        while level:
+            depth += 1
+            if depth > MAX_NESTING and reach.refers:
+                raise Invalid(f"they are nested more than {MAX_NESTING} deep")
+            work += sum(map(len, level)) * reach.effort << min(depth, reach.doublings)
+            if work > MAX_CHECKING:
+                raise Invalid("they are too large, or too deep, for so intricate a schema")
+            inner = (each.values() if type(each) is dict else each for each in level)
+            level = [item for items in inner for item in items if type(item) in (dict, list)]
+
     def _explain(self, arguments: Any, size: int) -> str:
-        if self._weight * size > MAX_EXPLAINING:
+        if self._reach.weight * size > MAX_EXPLAINING:
             return "they do not match its inputSchema"
         errors = islice(self._validator.iter_errors(arguments), MAX_FAULTS)
         faults = [(".".join(map(str, error.instance_path)), error.message) for error in errors]
         return "; ".join(f"{path[:100]}: " * bool(path) + _brief(what) for path, what in faults)
-
-    @cached_property
-    def _weight(self) -> float:
-        """The number of subschemas, with references written out."""
-        known: dict[int, float] = {}
-
-        def weigh(schema: Any) -> float:
-            if id(schema) not in known:
-                known[id(schema)] = inf  # What a cycle finds.
-                total = 0.0
-                for part in objects(schema):
-                    total += inf if "$dynamicRef" in part or "$recursiveRef" in part else 1
-                    if isinstance(part.get("$ref"), str):
-                        target = resolve(self.root, part["$ref"])
-                        total += inf if target is None or "$id" in self.root else weigh(target)
-                known[id(schema)] = total
-            return known[id(schema)]
-
-        return weigh(self.root)
 
 
 class _Shape:
@@ -153,24 +142,17 @@ class _Shape:
         return self._inner[name]
 
 
-def _compile(schema: dict[str, Any]) -> Any:
+def _compile(schema: dict[str, Any]) -> tuple[Any, Reach]:
     causes = []
     for draft in _DRAFTS:
+        reach = Reach(schema, draft4=draft is jsonschema_rs.Draft4Validator)
         try:
-            return draft(schema, offline=True, validate_formats=False, pattern_options=_LINEAR)
+            validator = draft(schema, offline=True, validate_formats=False, pattern_options=_LINEAR)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             causes.append(str(error).partition("\n")[0])
+        else:
+            return validator, reach
     raise ValueError(f"its schema is not valid: {_brief(causes[0])}")
-
-
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (each.values() if type(each) is dict else each for each in level)
-        level = [item for items in inner for item in items if type(item) in (dict, list)]
-        if not level:
-            return False
-    return True
 
 
 def _brief(text: str) -> str:

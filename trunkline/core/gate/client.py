@@ -197,7 +197,7 @@ class ClientGuard(Guard):
         line.outcome, line.ms = outcome, int((self.site.clock() - began) * 1e6) / 1000
         self.site.report(line)
 
-    def _filters(self, route: Route) -> bool:
+    def _must_see(self, route: Route) -> bool:
         is_confined = self.grant.roles is not None or self._fragile
         return is_confined or not (route.is_hosted and route.is_rpc)
 

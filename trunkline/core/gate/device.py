@@ -142,7 +142,7 @@ class DeviceGuard(Guard):
                 message.payload = presence.write()
                 self.site.hear(topic, presence.roles)
 
-    def _filters(self, route: Route) -> bool:
+    def _must_see(self, route: Route) -> bool:
         return route.topic.kind is Kind.CONTROL
 
     def _filter(self, message: Publish, route: Route) -> bool:

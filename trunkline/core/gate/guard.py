@@ -184,7 +184,7 @@ class Guard(ABC):
         """The same for the other topics, where more than the payload may change."""
 
     @abstractmethod
-    def _filters(self, route: Route) -> bool:
+    def _must_see(self, route: Route) -> bool:
         """Whether `_filter` is to see this route's messages."""
 
     @abstractmethod
@@ -204,7 +204,7 @@ class Guard(ABC):
         topic = read_topic(encoded, self.site.broker_prefix)
         route = _remember(self._receives, encoded, topic, self._may_receive(topic).text().encode())
         route.stamped = topic.kind is Kind.CONTROL or topic.cid.startswith(topics.OWN_ID_PREFIX)
-        route.filtered = self._filters(route)
+        route.filtered = self._must_see(route)
         return route
 
     def _public(self, topic: Topic) -> Topic:
