@@ -111,10 +111,20 @@ class Scope:
                 self._on_error(error)
 
     def _hold(self, watcher: Watcher) -> Action:
-        def cancel() -> None:
-            self.forget(cancel)
-            watcher.stop()
-            watcher.close()
-
+        cancel = _Cancel(self, watcher)
         self.on_close(cancel)
         return cancel
+
+
+class _Cancel:
+    """A closure would refer to itself, and so stay in memory until the next collection."""
+
+    __slots__ = ("_scope", "_watcher")
+
+    def __init__(self, scope: Scope, watcher: Watcher) -> None:
+        self._scope, self._watcher = scope, watcher
+
+    def __call__(self) -> None:
+        self._scope.forget(self)
+        self._watcher.stop()
+        self._watcher.close()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import structlog
 from gevent.monkey import get_original
 
-from trunkline.net.scope import READ, WRITE, Scope
+from trunkline.net.scope import READ, WRITE, Action, Scope
 
 log = structlog.get_logger()
 
@@ -27,7 +27,7 @@ class Stream:
         "_queue",
         "_reader",
         "_scope",
-        "_writer",
+        "_stop_writing",
         "backlog",
         "closed",
         "fd",
@@ -51,7 +51,7 @@ class Stream:
         self.closed = self._ending = False
         self._queue: deque[memoryview] | None = None
         self._reader = scope.loop.io(fd, READ)
-        self._writer = scope.loop.io(fd, WRITE)
+        self._stop_writing: Action = _nothing
         scope.on_close(self.close)
         self.resume()
 
@@ -77,7 +77,7 @@ class Stream:
             if sent == len(data):
                 return
             self._queue = deque()
-            self._writer.start(self._scope.run, self._writable)
+            self._stop_writing = self._scope.watch(self.fd, WRITE, self._writable)
         self._queue.append(_rest(memoryview(data), sent))
         self.backlog += len(data) - sent
 
@@ -93,9 +93,9 @@ class Stream:
             return
         self.closed = True
         self._scope.forget(self.close)
-        for watcher in self._reader, self._writer:
-            watcher.stop()
-            watcher.close()
+        self._reader.stop()
+        self._reader.close()
+        self._stop_writing()
         _close(self.fd)
         self._queue, self.backlog = None, 0
         self.on_data = self.on_drain = None
@@ -134,11 +134,15 @@ class Stream:
                 return
             queue.popleft()
         self._queue = None
-        self._writer.stop()
+        self._stop_writing()
         if self._ending:
             self.close()
         elif self.on_drain:
             self.on_drain()
+
+
+def _nothing() -> None:
+    pass
 
 
 def _rest(data: memoryview, sent: int) -> memoryview:

@@ -29,7 +29,17 @@ class Leg:
     once: with None if the peer has gone, or with a Refusal from the framing or from `on_read`.
     """
 
-    __slots__ = ("_scope", "_websocket", "cause", "framer", "frames", "on_end", "on_read", "stream")
+    __slots__ = (
+        "_scope",
+        "_websocket",
+        "cause",
+        "framer",
+        "frames",
+        "on_end",
+        "on_read",
+        "stream",
+        "write",
+    )
 
     def __init__(
         self,
@@ -57,9 +67,7 @@ class Leg:
             from trunkline.net.mqtt import websocket
 
             self._websocket = websocket.WebSocket(self.stream, address, origins)
-
-    def write(self, data: bytes) -> None:
-        (self._websocket or self.stream).write(data)
+        self.write: Callable[[bytes], None] = (self._websocket or self.stream).write
 
     def end(self, last_words: bytes = b"") -> None:
         """Close, after a short wait if something is unwritten. No callback runs afterwards."""
