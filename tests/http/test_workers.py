@@ -93,8 +93,12 @@ def test_a_cancellation_finds_its_call_and_no_other(tree):
         with served_by(tree, "http-1"):
             assert other.http("DELETE").status == 200
         assert theirs.next()["result"]["isError"]
-    with served_by(tree, "http-0"):
-        eventually(lambda: other.post("ping").status == 404, timeout=3)
+
+    def has_ended():  # Between tries both run: a frozen `http-1` could not pass the news on.
+        with served_by(tree, "http-0"):
+            return other.post("ping").status == 404
+
+    eventually(has_ended, timeout=3)
 
 
 def test_a_cancellation_waits_for_the_link_to_the_other_front_end(tree):
