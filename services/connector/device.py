@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
-
-from msgspec import Raw
 
 from trunkline.core import jsonrpc, presence, quirks, revisions, wire
 from trunkline.core.arguments import Invalid
@@ -14,9 +13,11 @@ from trunkline.core.session.desk import Job
 from trunkline.core.session.session import Done, NotSent, Session
 from trunkline.core.session.survey import Items, Survey
 from trunkline.core.topics import Kind, Topic
+from trunkline.net.aside import Unfinished
+from trunkline.services.connector.checks import Check
 from trunkline.services.connector.connection import FAILURE, NO_SUBSCRIBERS
 from trunkline.services.connector.engine import expiring, sent_by
-from trunkline.services.connector.listings import Lists, Stock
+from trunkline.services.connector.listings import Lists, Source, Stock
 from trunkline.services.connector.roster import Key, Record
 
 if TYPE_CHECKING:
@@ -28,7 +29,6 @@ ENVELOPE = 288  # What a call's packet holds besides its topic, params and `_met
 
 _CLIENT = "mcp-client"
 _TOOLS = "tools/list"
-_NO_ARGUMENTS = b"{}"
 
 
 class DeviceSession(Session):
@@ -36,7 +36,7 @@ class DeviceSession(Session):
 
     __slots__ = (
         "_credit", "_credited", "_fleet", "_link", "_silent_since", "_stock", "_surveying",
-        "_unexplained", "_window", "cid", "dialect", "key", "record", "stale", "topic",
+        "_unexplained", "_window", "check", "cid", "dialect", "key", "record", "stale", "topic",
     )  # fmt: skip
     id_format = quirks.ID_FORMAT
 
@@ -45,6 +45,7 @@ class DeviceSession(Session):
         self.key, self._fleet, self._link = key, fleet, fleet.link
         self.record: Record | None = None
         self.dialect = quirks.BASIC
+        self.check: Check | None = None
         self.cid = ""
         self.topic = b""
         self.stale = False  # Whether its lists have changed since they were asked for.
@@ -86,6 +87,8 @@ class DeviceSession(Session):
                 Survey(self, self._on_tools_listed, [_TOOLS])
 
     def leave_record(self) -> None:
+        self._drop_check()
+        self._fleet.roster.inspections.abandon(self)
         self._fleet.roster.listings.release(self._stock)
         self._stock = None
         if self.record:
@@ -96,7 +99,7 @@ class DeviceSession(Session):
             self.notify(presence.DISCONNECTED)
 
     def can_send(self) -> bool:
-        if len(self.running) >= self._window:
+        if len(self.running) >= self._window or (self.check and self.check.waiting):
             return False
         if not self._link.clear:
             self._link.blocked[self] = None
@@ -156,6 +159,9 @@ class DeviceSession(Session):
 
     def give_up(self, job: Job, reason: str) -> None:
         super().give_up(job, reason)
+        if self.check and self.check.call is job.call:
+            self._drop_check()
+            self.desk.later(0, self.flush)  # Not now: those behind it may be about to be cancelled.
         settings = self._fleet.process.settings
         patience = min(settings.device_handshake_timeout, settings.call_timeout / 2)
         if self._window and 0 < self._silent_since < self.desk.clock() - patience:
@@ -222,51 +228,56 @@ class DeviceSession(Session):
 
     def _on_tools(self, tools: bytes) -> None:
         lists = ((_TOOLS, tools),)
-        if stock := self._take(lists):
-            self._fleet.roster.listings.release(self._stock)
-            self._stock, self._window = stock, self._fleet.process.settings.device_max_calls
-            others = [
-                method
-                for method in revisions.LISTS
-                if method != _TOOLS and quirks.BASIC.accepts(method, self.capabilities)
-            ]
-            Survey(self, partial(self._on_others, lists), others)
-            self.flush()
+        self._take(lists, partial(self._on_tools_taken, lists))
+
+    def _on_tools_taken(self, lists: Lists, stock: Stock) -> None:
+        self._fleet.roster.listings.release(self._stock)
+        self._stock, self._window = stock, self._fleet.process.settings.device_max_calls
+        others = [
+            method
+            for method in revisions.LISTS
+            if method != _TOOLS and quirks.BASIC.accepts(method, self.capabilities)
+        ]
+        Survey(self, partial(self._on_others, lists), others)
+        self.flush()
 
     def _on_others(self, lists: Lists, items: Items, _: str) -> None:
-        if self.closed:
-            return
-        self._surveying = False
-        lists += tuple((method, jsonrpc.encode(found)) for method, found in items.items() if found)
-        if stock := self._take(lists):
-            self._fleet.on_surveyed(self, stock)
+        if not self.closed:
+            found = tuple((method, jsonrpc.encode(some)) for method, some in items.items() if some)
+            self._take(lists + found, self._on_all_taken)
 
-    def _take(self, lists: Lists) -> Stock | None:
-        try:
-            return self._fleet.roster.listings.take(lists, jsonrpc.encode(self.hello), self.dialect)
-        except ValueError as error:
-            self._fleet.on_unreachable(self, f"It cannot be served: {error}.")
-            return None
+    def _on_all_taken(self, stock: Stock) -> None:
+        self._surveying = False
+        self._fleet.on_surveyed(self, stock)
+
+    def _take(self, lists: Lists, then: Callable[[Stock], None]) -> None:
+        def done(stock: Stock | ValueError) -> None:
+            if isinstance(stock, ValueError):
+                self._fleet.on_unreachable(self, f"It cannot be served: {stock}.")
+            else:
+                then(stock)
+
+        source = Source(lists, jsonrpc.encode(self.hello), self.dialect)
+        self._fleet.roster.inspections.take(self, self.target, source, done)
+
+    def _drop_check(self) -> None:
+        if self.check:
+            self.check.cancel()
+            self.check = None
 
     def _check_call(self, call: wire.Call) -> bytes:
-        stock = self._stock
-        assert stock
-        schema = stock.schemas.get(call.name) or stock.compile(call.name)
-        if schema is None:
+        assert self._stock
+        if call.name not in self._stock.tools:
             raise NotSent(
                 f"{self.label} has no usable tool {call.name[:200]!r}: its firmware differs from "
                 "that of the other devices of its type."
             )
-        params = jsonrpc.decode_fields(call.params)
-        given = bytes(params.get("arguments", b""))
         try:
-            checked = schema.check(_NO_ARGUMENTS if given in (b"", jsonrpc.NULL) else given)
-            arguments = self.dialect.arguments(checked, schema.root)
+            return self._fleet.checks.params(self, self._stock, call)
         except Invalid as error:
             raise NotSent(f"{wire.BAD_ARGUMENTS} for {self.label}: {error}.") from None
-        if arguments is given:
-            return call.params
-        return jsonrpc.encode(params | {"arguments": Raw(arguments)})
+        except Unfinished as error:
+            raise NotSent(f"Checking the arguments for {self.label} failed, as {error}.") from None
 
     def _check_other(self, call: wire.Call) -> bytes:
         if not self.dialect.accepts(call.method, self.capabilities):

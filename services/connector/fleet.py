@@ -16,8 +16,11 @@ from trunkline.actors.process import Process
 from trunkline.core import topics, wire
 from trunkline.core.metrics import Sample
 from trunkline.core.session.session import Busy, NotSent, Session
+from trunkline.net.aside import Aside
+from trunkline.services.connector import inspections
 from trunkline.services.connector.arrivals import Arrivals
 from trunkline.services.connector.builtin import Builtin
+from trunkline.services.connector.checks import Checks
 from trunkline.services.connector.device import DeviceSession
 from trunkline.services.connector.discovery import CUT_SHORT
 from trunkline.services.connector.link import FleetLink
@@ -42,8 +45,10 @@ class Fleet(Owner):
     def open(self) -> None:
         super().open()
         process, catalogue = self.process, self._directory.catalogue
-        self.roster = Roster(process.publish, catalogue)
         self.arrivals = Arrivals(self, catalogue)
+        aside = Aside(self.scope, inspections.PLACES)
+        self.roster = Roster(process.publish, catalogue, aside, self.arrivals.refuse)
+        self.checks = Checks(self.scope)
         self.link = FleetLink(self)
         self.dropped = 0
         self._builtin = Builtin(self.link, self.desk)

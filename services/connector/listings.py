@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from functools import partial
+from math import inf
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
@@ -14,15 +15,29 @@ from trunkline.core.entries import Entry, Listing
 from trunkline.core.jsonrpc import Fields
 from trunkline.core.quirks import BASIC, Dialect
 from trunkline.core.session.survey import make_listing
+from trunkline.core.weight import Heavy
 
 MAX_TOOLS = 1024  # Of one device.
 MAX_DEVICE_BYTES = 2 * 2**20  # Of one device's lists.
 MAX_FLEET_BYTES = 256 * 2**20  # Of all the distinct lists.
 MAX_SPARES, MAX_SPARE_BYTES = 256, 16 * 2**20
+LIGHT_BYTES, LIGHT_WEIGHT = 16 * 1024, 5000  # Of lists that are checked on the loop.
 
 Lists = tuple[tuple[str, bytes], ...]  # Each list method, with its items as a JSON array.
 
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
+
+
+class Source(NamedTuple):
+    """All that a listing is made from."""
+
+    lists: Lists
+    hello: bytes = b"{}"
+    dialect: Dialect = BASIC
+
+    @property
+    def size(self) -> int:
+        return len(self.hello) + sum(len(items) for _, items in self.lists)
 
 
 class Stock(Offer):
@@ -32,16 +47,14 @@ class Stock(Offer):
         super().__init__(listing)
         self.source, self.lists = source, lists
         self.digest = listing.digest()
-        self.size = len(listing.hello) + sum(len(items) for _, items in lists)
+        self.size = Source(lists, listing.hello).size
         self.users = 0
-        self.schemas: dict[str, Schema] = {}
+        self._schemas: dict[str, Schema] = {}
 
-    def compile(self, tool: str) -> Schema | None:
-        """The tool's schema, which is then in `schemas`. None if there is no such tool."""
-        if tool not in self.tools:
-            return None
-        schema = self.schemas[tool] = Schema(bytes(self.tools[tool]["inputSchema"]))
-        return schema
+    def schema(self, tool: str) -> Schema:
+        if tool not in self._schemas:
+            self._schemas[tool] = Schema(bytes(self.tools[tool]["inputSchema"]))
+        return self._schemas[tool]
 
 
 class Listings:
@@ -51,25 +64,23 @@ class Listings:
         self._publish = publish
         self._stocks: dict[Hashable, Stock] = {}
         self._digests: Counter[str] = Counter()
-        self._bytes = 0
+        self.bytes = 0  # Of the stocks, and of the lists that wait to be checked.
         # Released of late. A returning fleet takes and releases each stock once for every device.
         self._spares: dict[Hashable, Stock] = {}
 
-    def take(self, lists: Lists, hello: bytes = b"{}", dialect: Dialect = BASIC) -> Stock:
-        """Raises ValueError if the lists are past a limit."""
-        source = lists, hello, dialect
+    def take(self, source: Source, admitted: Listing | None = None) -> Stock:
+        """Raises ValueError if the lists are past a limit, and Heavy if they need `admitted`."""
         stock = self._stocks.get(source)
         if stock is None:
-            size = len(hello) + sum(len(items) for _, items in lists)
-            if size > MAX_DEVICE_BYTES:
+            if source.size > MAX_DEVICE_BYTES:
                 raise ValueError(f"its lists are larger than {MAX_DEVICE_BYTES >> 20} MiB")
-            if self._bytes + size > MAX_FLEET_BYTES:
+            if self.bytes + source.size > MAX_FLEET_BYTES:
                 raise ValueError(f"the fleet's lists are larger than {MAX_FLEET_BYTES >> 20} MiB")
-            try:
-                spare = self._spares.pop(source, None)
-                stock = spare or Stock(_admit(lists, hello, dialect), source, lists)
-            except RecursionError:
-                raise ValueError("its lists are nested too deeply") from None
+            stock = self._spares.pop(source, None)
+        if stock is None:
+            if admitted is None and source.size > LIGHT_BYTES:
+                raise Heavy
+            stock = Stock(admitted or admit(source, LIGHT_WEIGHT), source, source.lists)
         return self._hold(stock)
 
     def adopt(self, digest: str, listing: Listing) -> Stock:
@@ -82,7 +93,7 @@ class Listings:
         stock.users -= 1
         if not stock.users:
             del self._stocks[stock.source]
-            self._bytes -= stock.size
+            self.bytes -= stock.size
             self._digests[stock.digest] -= 1
             if not self._digests[stock.digest]:
                 del self._digests[stock.digest]
@@ -99,23 +110,34 @@ class Listings:
     def _hold(self, stock: Stock) -> Stock:
         if not stock.users:
             self._stocks[stock.source] = stock
-            self._bytes += stock.size
+            self.bytes += stock.size
             self._digests[stock.digest] += 1
             self._publish(listing_key(stock.digest), stock.listing)
         stock.users += 1
         return stock
 
 
-def _admit(lists: Lists, hello: bytes, dialect: Dialect) -> Listing:
-    items = {method: _decode_items(encoded) for method, encoded in lists}
-    count = len(items.get("tools/list", ()))
-    if count > MAX_TOOLS:
-        raise ValueError(f"it has more than {MAX_TOOLS} tools")
-    return make_listing(jsonrpc.decode_fields(hello), items, partial(_check_tool, dialect, count))
+def admit(source: Source, max_weight: float = inf) -> Listing:
+    """Raises ValueError if the lists are past a limit, and Heavy if their schemas weigh more."""
+    weight = 0.0
 
+    def check_tool(tool: Fields) -> Iterator[str]:
+        nonlocal weight
+        yield from intake.check_tool(tool)
+        source.dialect.check_tool(tool, count)
+        schema = Schema(bytes(tool["inputSchema"]))
+        weight += schema.weight.nodes + schema.weight.states
+        if weight > max_weight:
+            raise Heavy
+        schema.compile()
+        if schema.unchecked:
+            yield "a pattern with lookaround or a back-reference is left for the device to check"
 
-def _check_tool(dialect: Dialect, count: int, tool: Fields) -> Iterator[str]:
-    yield from intake.check_tool(tool)
-    dialect.check_tool(tool, count)
-    if Schema(bytes(tool["inputSchema"])).unchecked:
-        yield "a pattern with lookaround or a back-reference is left for the device to check"
+    try:
+        items = {method: _decode_items(encoded) for method, encoded in source.lists}
+        count = len(items.get("tools/list", ()))
+        if count > MAX_TOOLS:
+            raise ValueError(f"it has more than {MAX_TOOLS} tools")
+        return make_listing(jsonrpc.decode_fields(source.hello), items, check_tool)
+    except RecursionError:
+        raise ValueError("its lists are nested too deeply") from None

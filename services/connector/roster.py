@@ -1,6 +1,7 @@
 """The devices that are present, kept in step with their entries in the catalogue."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec import Raw
@@ -10,7 +11,10 @@ from trunkline.core import quirks
 from trunkline.core.catalogue import Catalogue, device_key
 from trunkline.core.entries import Device, Entry
 from trunkline.core.presence import Presence
-from trunkline.services.connector.listings import Listings, Stock
+from trunkline.core.weight import Heavy
+from trunkline.net.aside import Aside
+from trunkline.services.connector.inspections import Inspections
+from trunkline.services.connector.listings import Listings, Source, Stock
 
 MAX_NOTES = 50
 
@@ -54,33 +58,47 @@ class Record:
 
 
 class Roster:
-    def __init__(self, publish: Callable[[str, Entry | None], object], known: Catalogue) -> None:
+    def __init__(
+        self,
+        publish: Callable[[str, Entry | None], object],
+        known: Catalogue,
+        aside: Aside,
+        refuse: Callable[[Key, str], object],
+    ) -> None:
+        """`refuse` hears of a device whose announced tools turn out, later, to be unusable."""
         self.records: dict[Key, Record] = {}
         self.listings = Listings(publish)
-        self._publish, self._known = publish, known
+        self.inspections = Inspections(aside, self.listings)
+        self._publish, self._known, self._refuse = publish, known, refuse
 
     def announce(self, key: Key, said: Presence, announced: float) -> Record:
         """Add or update a device. Raises ValueError if its tools are past a limit."""
         entry = Device(*key, "", said.description, said.meta, said.rbac, announced)
         record = self.records.get(key) or Record(entry)
-        stock = None
-        if said.tools and said.tools != record.tools:
-            stock = self.listings.take((("tools/list", said.tools),))
-            record.tools = stock.lists[0][1]  # The copy that identical devices share.
-        elif not said.tools:
-            record.tools = b""
+        stock = heavy = None
+        if said.tools != record.tools:
+            self.inspections.abandon(record)
+            record.tools, source = b"", Source((("tools/list", said.tools),))
+            try:
+                stock = self.listings.take(source) if said.tools else None
+            except Heavy:
+                heavy = source
         record.entry = entry
+        lists = stock.lists if stock else ()
         self.restock(record, stock if key in self.records else self._inherit(key, stock))
+        if heavy:  # Meanwhile it is listed as it was.
+            done = partial(self._on_inspected, record)
+            lists = self.inspections.request(record, key[0], heavy, done).lists
+        if lists:
+            record.tools = lists[0][1]  # The copy that identical devices share.
         return record
 
     def restock(self, record: Record, stock: Stock | None) -> None:
         """List a device as online, with a stock that has been taken for it or the one it has."""
-        old, record.stock = stock and record.stock, stock or record.stock
         record.cancel_retry()
         record.failures, record.cause = 0, ""
         self.records[record.key] = record
-        self._set(record, listing=record.stock.digest if record.stock else "", state="online")
-        self.listings.release(old)
+        self._list(record, stock, state="online")
 
     def give_up(self, record: Record, cause: str) -> None:
         record.cancel_retry()
@@ -90,6 +108,7 @@ class Roster:
     def remove(self, key: Key) -> Record | None:
         if record := self.records.pop(key, None):
             record.cancel_retry()
+            self.inspections.abandon(record)
             self._publish(device_key(*key), None)
             self.listings.release(record.stock)
             record.stock = None
@@ -107,6 +126,21 @@ class Roster:
         stocks = {(r.entry.name, r.stock): None for r in self.records.values()}
         notes = (f"{name}: {n}" for name, stock in stocks if stock for n in stock.listing.notes)
         return list(dict.fromkeys(notes))[:MAX_NOTES]
+
+    def _on_inspected(self, record: Record, stock: Stock | ValueError) -> None:
+        if isinstance(stock, ValueError):
+            self._refuse(record.key, str(stock))
+        elif record.stock and record.stock.listing.tools == stock.listing.tools:
+            self.listings.release(stock)
+        else:
+            self._list(record, stock)
+
+    def _list(self, record: Record, stock: Stock | None, **changes: Any) -> None:
+        if stock:
+            self.inspections.abandon(record)
+        old, record.stock = stock and record.stock, stock or record.stock
+        self._set(record, listing=record.stock.digest if record.stock else "", **changes)
+        self.listings.release(old)
 
     def _inherit(self, key: Key, announced: Stock | None) -> Stock | None:
         """A device that returns is listed as it was until it is asked, so lists stay still."""

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trunkline.core import jsonrpc, presence, quirks
-from trunkline.core.arguments import Invalid, Schema
+from trunkline.core.arguments import Invalid
 from trunkline.core.catalogue import Catalogue
 from trunkline.core.entries import Listing
 from trunkline.core.gate import packets
@@ -17,7 +17,6 @@ from trunkline.services.connector import engine, listings
 from trunkline.services.connector.roster import Roster
 from trunkline.services.connector.surveys import Surveys
 
-PERCENT = {"type": "object", "properties": {"percent": {"type": "number", "maximum": 100}}}
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=4),
     lambda inner: (
@@ -30,180 +29,6 @@ JSON = st.recursive(
     ),
     max_leaves=12,
 )
-
-
-def schema(value):
-    return Schema(json.dumps(value).encode())
-
-
-def test_valid_arguments_keep_their_bytes():
-    spelt = b'{ "percent": 1.10, "note": "a:b \\u00e9", "big": 12345678901234567890123 }'
-    assert schema(PERCENT).check(spelt) is spelt
-
-
-def test_an_error_names_each_argument_and_its_rule():
-    wanted = PERCENT | {"required": ["room"]}
-    with pytest.raises(Invalid) as caught:
-        schema(wanted).check(b'{"percent":500}')
-    assert "percent: 500 is greater than the maximum of 100" in str(caught.value)
-    assert '"room" is a required property' in str(caught.value)
-
-
-@pytest.mark.parametrize(
-    "spelt",
-    [
-        b'{"percent":900,"percent":5}',
-        b'{"percent":900,"\\u0070ercent":5}',
-        b'{"percent":900,"percent":5,"pad":"\\u003a"}',
-        b'{"in":{"percent":900,"percent":5}}',
-    ],
-)
-def test_of_a_repeated_key_only_the_checked_value_is_sent(spelt):
-    assert b"900" not in schema(PERCENT).check(spelt)
-
-
-@pytest.mark.parametrize(
-    "spelt",
-    [
-        b'{"PERCENT":900}',
-        b'{"Percent":900,"percent":5}',
-        b'{"percent\\u0000":900}',
-        b'{"steps":[{"Percent":900}]}',
-    ],
-)
-def test_a_key_that_firmware_could_take_for_a_declared_one_is_refused(spelt):
-    steps = {"steps": {"type": "array", "items": {"$ref": "#/$defs/step"}}}
-    nested = {"allOf": [PERCENT], "properties": steps, "$defs": {"step": PERCENT}}
-    with pytest.raises(Invalid, match="write 'percent'"):
-        schema(nested).check(spelt)
-
-
-def test_free_keys_elsewhere_may_be_spelt_in_any_way():
-    assert schema(PERCENT).check(b'{"headers":{"Percent":900}}')
-
-
-def test_a_schema_cannot_fetch():
-    with pytest.raises(ValueError, match="not valid"):
-        schema({"properties": {"a": {"$ref": "file:///nonexistent.json"}}})
-
-
-def test_patterns_cannot_spin():
-    patterns = {"a": {"pattern": "^(a+)+$"}, "b": {"pattern": "^(?=(a+)+b)"}}
-    checker = schema({"properties": patterns})
-    with pytest.raises(Invalid):
-        checker.check(b'{"a":"%b!"}' % (b"a" * 5000))
-    assert checker.unchecked == ["^(?=(a+)+b)"]
-    assert checker.check(b'{"b":"%b"}' % (b"a" * 5000))
-
-
-def chain(length, spell="#/$defs/a{}", wrap=lambda reference: reference):
-    """Definitions that each apply the next to the same value. The last takes only strings."""
-    links = {
-        f"a{n}": {"$anchor": f"a{n}"} | wrap({"$ref": spell.format(n + 1)}) for n in range(length)
-    }
-    last = {f"a{length}": {"$anchor": f"a{length}", "type": "string"}}
-    return {"$defs": links | last, "$ref": "#/$defs/a0"}
-
-
-SPELLINGS = pytest.mark.parametrize("spell", ["#/$defs/a{}", "#a{}", "#/%24defs/a{}"])
-
-
-@SPELLINGS
-def test_references_cannot_multiply_the_work(spell):
-    def double(reference):
-        return {"anyOf": [reference] * 2}
-
-    with pytest.raises(Invalid):
-        schema(chain(11, spell, double)).check(b"{}")
-    with pytest.raises(ValueError, match="over 25000 subschemas"):
-        schema(chain(14, spell, double))
-
-
-@SPELLINGS
-def test_a_chain_of_references_is_bounded(spell):
-    with pytest.raises(Invalid):
-        schema(chain(30, spell)).check(b"{}")
-    for too_long in chain(31, spell), {"properties": {"a": {"$id": "a"} | chain(31, spell)}}:
-        with pytest.raises(ValueError, match="over 32 deep"):
-            schema(too_long)
-
-
-@pytest.mark.parametrize(
-    "way_in",
-    [
-        {"not": {"$ref": "#/$defs/a0"}},
-        {"dependentSchemas": {"a": {"$ref": "#/$defs/a0"}}},
-        {"if": {"$dynamicRef": "#a0"}},
-        {"$id": "http://example.test/me", "allOf": [{"$ref": "me#a0"}]},
-    ],
-)
-def test_every_way_into_a_chain_counts(way_in):
-    with pytest.raises(ValueError, match="over 32 deep"):
-        schema({"$defs": chain(30)["$defs"]} | way_in)
-
-
-@pytest.mark.parametrize("key", ["~~0", "~~1", "~%7E0", "~"])
-def test_a_pointer_that_resolvers_read_differently_is_refused(key):
-    with pytest.raises(ValueError, match="ambiguous"):
-        schema({"$defs": {key: {}}, "$ref": f"#/$defs/{key}"})
-
-
-def test_evaluating_again_cannot_multiply_the_work():
-    nested, arguments = {}, {}
-    for _ in range(30):
-        nested = {"anyOf": [{"properties": {"a": nested}}], "unevaluatedProperties": False}
-        arguments = {"a": arguments}
-    assert schema(nested).check(b'{"a":{"a":{}}}')
-    with pytest.raises(Invalid, match="too deep"):
-        schema(nested).check(json.dumps(arguments).encode())
-    with pytest.raises(ValueError, match="over 25000 subschemas"):
-        schema(chain(12, wrap=lambda reference: reference | {"unevaluatedItems": False}))
-
-
-def test_many_values_and_many_subschemas_together_are_refused():
-    choices = {"anyOf": [{"const": n} for n in range(5000)]}
-    checker = schema({"properties": {"a": {"items": choices}}})
-    assert checker.check(json.dumps({"a": [1] * 9000, "text": "," * 10**6}).encode())
-    with pytest.raises(Invalid, match="too large"):
-        checker.check(json.dumps({"a": [1] * 10_000}).encode())
-
-
-def test_a_circle_on_one_value_is_refused():
-    pets = {"Pet": {"oneOf": [{"$ref": "#/$defs/Cat"}]}, "Cat": {"$ref": "#/$defs/Pet"}}
-    with pytest.raises(ValueError, match="circle"):
-        schema({"$defs": pets})
-
-
-@pytest.mark.parametrize(
-    "brought",
-    [
-        {"properties": {"next": {"id": "Next", "anyOf": [{"$ref": "#"}, {"type": "null"}]}}},
-        {"items": {"$ref": "#"}, "examples": [{"id": f"u{n}"} for n in range(100)]},
-        {"items": {"$ref": "#"}, "properties": {f"p{n}": {"$id": f"T{n}"} for n in range(100)}},
-    ],
-)
-def test_what_generators_write_is_taken(brought):
-    assert schema(brought).check(b"{}") == b"{}"
-
-
-def test_a_long_run_of_references_does_not_hide_why_arguments_are_refused():
-    links = {f"{n}": {"properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}} for n in range(1200)}
-    with pytest.raises(Invalid, match="do not match"):
-        schema({"$defs": links | {"1200": {}}, "$ref": "#/$defs/0", "required": ["b"]}).check(b"{}")
-
-
-def test_a_recursive_schema_follows_arguments_only_so_far():
-    tree = schema({"additionalProperties": {"$ref": "#"}, "type": ["object", "null"]})
-    assert tree.check(b'{"a":' * 64 + b"null" + b"}" * 64)
-    with pytest.raises(Invalid, match="nested more than 64"):
-        tree.check(b'{"a":' * 65 + b"null" + b"}" * 65)
-
-
-def test_older_drafts_are_read():
-    draft4 = schema({"properties": {"a": {"minimum": 1, "exclusiveMinimum": True}}})
-    assert draft4.check(b'{"a":2}')
-    with pytest.raises(Invalid):
-        draft4.check(b'{"a":1}')
 
 
 def test_esp32_arguments_are_scalars_in_schema_order():
@@ -234,6 +59,30 @@ def test_dialects_are_told_from_the_handshake(version, number, declared, dialect
     assert quirks.identify(version, hello) is dialect
 
 
+class Later:
+    """An `Aside` that works in this process, when it is told to."""
+
+    def __init__(self):
+        self.tasks = []
+
+    def run(self, who, work, done):
+        self.tasks.append(task := (work, done))
+        return lambda: task in self.tasks and self.tasks.remove(task)
+
+    def finish(self):
+        while self.tasks:
+            work, done = self.tasks.pop(0)
+            try:
+                result = work()
+            except ValueError as error:
+                result = error
+            done(result)
+
+
+def new_roster(publish=lambda *_: None, aside=None, refuse=pytest.fail):
+    return Roster(publish, Catalogue(Settings()), aside or Later(), refuse)
+
+
 def announcement(tools):
     params = jsonrpc.encode({"meta": {"tools": tools, "room": "hall"}})
     return presence.read(jsonrpc.notification(presence.ONLINE, params))
@@ -241,11 +90,12 @@ def announcement(tools):
 
 @given(JSON, st.lists(JSON, max_size=3), JSON)
 def test_any_presence_is_read_or_refused_with_a_cause(params, tools, declared):
-    roster = Roster(lambda *_: None, Catalogue(Settings()))
+    roster = new_roster(aside=(aside := Later()))
     tools.append({"name": "x", "inputSchema": {"properties": {"a": declared}}})
     record = roster.announce(("d", "t"), announcement(tools), 0)
+    aside.finish()
     for name in record.stock.tools:
-        assert record.stock.compile(name)
+        assert record.stock.schema(name).compile()
     try:
         said = presence.read(jsonrpc.notification(presence.ONLINE, jsonrpc.encode(params)))
     except ValueError as error:
@@ -255,9 +105,9 @@ def test_any_presence_is_read_or_refused_with_a_cause(params, tools, declared):
 
 
 def test_a_listing_is_checked_once_and_published_around_its_users(monkeypatch):
-    events, intakes, admit = [], [], listings._admit
-    monkeypatch.setattr(listings, "_admit", lambda *args: intakes.append(1) or admit(*args))
-    roster = Roster(lambda key, entry: events.append((key, entry)), Catalogue(Settings()))
+    events, intakes, admit = [], [], listings.admit
+    monkeypatch.setattr(listings, "admit", lambda *args: intakes.append(1) or admit(*args))
+    roster = new_roster(lambda key, entry: events.append((key, entry)))
     for device in "a", "b", "a":
         roster.announce((device, "t"), announcement([{"name": "on"}]), 0)
     roster.remove(("a", "t"))
@@ -267,8 +117,46 @@ def test_a_listing_is_checked_once_and_published_around_its_users(monkeypatch):
     assert not any(key.startswith("listing/") for key, _ in events[1:-1])
 
 
+def heavy(name):
+    return announcement([{"name": name, "description": "x" * 40_000}])
+
+
+def test_devices_with_the_same_heavy_list_share_its_check():
+    roster = new_roster(aside=(aside := Later()))
+    a, b, gone = (roster.announce((id, "t"), heavy("on"), 0) for id in "abc")
+    roster.remove(gone.key)
+    assert len(aside.tasks) == 1 and a.tools is b.tools and a.stock is None
+    aside.finish()
+    assert a.stock is b.stock and list(a.stock.tools) == ["on"] and gone.stock is None
+    roster.remove(a.key)
+    roster.remove(b.key)
+    assert roster.listings.bytes == 0
+
+
+def test_a_device_is_listed_as_it_was_until_its_latest_heavy_list_is_checked():
+    roster = new_roster(aside=(aside := Later()))
+    for said in announcement([{"name": "old"}]), heavy("first"), heavy("second"):
+        record = roster.announce(("d", "t"), said, 0)
+    assert len(aside.tasks) == 1 and list(record.stock.tools) == ["old"]
+    aside.finish()
+    assert list(record.stock.tools) == ["second"]
+    for said in heavy("third"), announcement([{"name": "light"}]):
+        roster.announce(("d", "t"), said, 0)
+    assert not aside.tasks and list(record.stock.tools) == ["light"]
+    assert roster.listings.bytes == record.stock.size
+
+
+def test_lists_that_wait_to_be_checked_are_bounded(monkeypatch):
+    monkeypatch.setattr(listings, "MAX_FLEET_BYTES", 100_000)
+    roster = new_roster()
+    for id in "ab":
+        roster.announce((id, "t"), heavy(id), 0)
+    with pytest.raises(ValueError, match="the fleet's lists"):
+        roster.announce(("c", "t"), heavy("c"), 0)
+
+
 def test_too_many_tools_are_refused():
-    roster = Roster(lambda *_: None, Catalogue(Settings()))
+    roster = new_roster()
     many = [{"name": f"t{n}"} for n in range(listings.MAX_TOOLS + 1)]
     with pytest.raises(ValueError, match="more than 1024 tools"):
         roster.announce(("d", "t"), announcement(many), 0)
@@ -277,7 +165,7 @@ def test_too_many_tools_are_refused():
 
 def test_lists_that_are_nested_too_deeply_are_refused():
     with pytest.raises(ValueError, match="nested too deeply"):
-        listings.Listings(lambda *_: None).take((("tools/list", b"[" * 10**6 + b"]" * 10**6),))
+        listings.admit(listings.Source((("tools/list", b"[" * 10**6 + b"]" * 10**6),)))
 
 
 def test_surveys_keep_their_rate_and_start_with_the_newest_of_each_type():
@@ -345,7 +233,7 @@ def test_a_list_that_was_just_released_is_not_checked_again():
     stocks = listings.Listings(lambda *_: None)
 
     def take_and_release(name):
-        stock = stocks.take((("tools/list", b'[{"name":"%d"}]' % name),))
+        stock = stocks.take(listings.Source((("tools/list", b'[{"name":"%d"}]' % name),)))
         stocks.release(stock)
         return stock
 

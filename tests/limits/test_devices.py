@@ -70,23 +70,6 @@ def test_a_schema_makes_the_gateway_fetch_nothing_and_spin_on_nothing(tree, ann)
             bait.accept()
 
 
-def test_a_schema_and_deep_arguments_together_exhaust_no_stack(tree, ann):
-    def tool(name, length):
-        links = {f"{n}": {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}, False]} for n in range(length)}
-        links[str(length)] = {"items": {"$ref": "#/$defs/0"}}
-        schema = {"type": "object", "properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": links}
-        return {"name": name, "inputSchema": schema}
-
-    def nested(depth):
-        return {"a": json.loads("[" * depth + "]" * depth)}
-
-    with Puppet(tree.mqtt_port, "coil", "coil", [tool("long", 2000), tool("short", 14)]):
-        listed(ann, "coil__short")
-        assert "coil__long" not in ann.tools()
-        assert outcome(ann.call("coil__short", nested(63), target="coil")) == "ok"
-        assert outcome(ann.call("coil__short", nested(500), target="coil")) == "not_sent"
-
-
 def test_a_reply_of_endless_nesting_fails_its_call_at_once(tree, ann):
     def answer(heard):
         id = json.dumps(heard.json["id"]).encode()

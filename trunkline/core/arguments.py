@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from itertools import islice
+from math import inf
 from typing import Any
 
 import jsonschema_rs
 
 from trunkline.core import jsonrpc
-from trunkline.core.reach import SAME_VALUE, Reach, objects, resolve, under
+from trunkline.core.weight import Heavy, resolve, weigh
 
 MAX_PATTERNS = 64  # In one schema.
 MAX_PATTERN_SIZE = 2**20  # Compiled.
-MAX_NESTING = 64  # Of arguments, where references let the validator follow them down.
-MAX_CHECKING = 100_000_000  # The values in the arguments, times the subschemas that each can meet.
 MAX_FAULTS = 5  # Named in one error.
-# Saying what is wrong walks every branch, so it costs up to the schema's size with its references
-# written out, times the size of the arguments. Deciding does not.
-MAX_EXPLAINING = 20_000_000
+MAX_EXPLAINED = 100_000  # Values. The validator gathers every fault before it gives the first.
+EXPLAINING = 128  # Steps to describe the faults, for each node of the schema and byte.
 
+_SAME_VALUE = ("allOf", "anyOf", "oneOf", "if", "then", "else")
 _BACKTRACKS = re.compile(r"\(\?<?[=!]|\\[1-9k]")
 _DRAFTS: tuple[Any, ...] = (
     jsonschema_rs.validator_for,
@@ -34,31 +34,55 @@ class Invalid(ValueError):
 
 
 class Schema:
-    """Fetches nothing, and matches patterns in linear time. Raises ValueError if it is unusable."""
+    """Fetches nothing, and matches patterns in linear time. Raises ValueError if it is unusable.
+
+    Unless its `weight` is finite, compiling and checking may take any time, or overrun the stack.
+    """
 
     def __init__(self, encoded: bytes) -> None:
         self.root: dict[str, Any] = jsonrpc.decode(encoded)
         self.unchecked: list[str] = []  # Patterns that only a backtracking engine can match.
-        patterned = [part for part in objects(self.root) if isinstance(part.get("pattern"), str)]
         if encoded.count(b'"pattern') > MAX_PATTERNS:
             raise ValueError(f"its schema has more than {MAX_PATTERNS} patterns")
-        for part in patterned:
-            if _BACKTRACKS.search(part["pattern"]):
+        for part in _objects(self.root):
+            if isinstance(part.get("pattern"), str) and _BACKTRACKS.search(part["pattern"]):
                 self.unchecked.append(part.pop("pattern"))
         if "json-schema.org" not in str(self.root.get("$schema", "")):
             self.root.pop("$schema", None)
-        self._validator, self._reach = _compile(self.root)
+        self.weight = weigh(self.root)
         self._shape = _Shape(self.root, [self.root])
+        self._validator: Any = None
 
-    def check(self, encoded: bytes) -> bytes:
-        """The arguments to send, which mean to any parser what was checked. Raises Invalid."""
+    def compile(self) -> Any:
+        """Its validator. Raises ValueError if no draft takes it."""
+        causes = []
+        for draft in _DRAFTS:
+            try:
+                return draft(
+                    self.root, offline=True, validate_formats=False, pattern_options=_LINEAR
+                )
+            except (ValueError, jsonschema_rs.ReferencingError) as error:
+                causes.append(str(error).partition("\n")[0])
+        raise ValueError(f"its schema is not valid: {_brief(causes[0])}")
+
+    def check(self, encoded: bytes, steps: float = inf) -> bytes:
+        """The arguments to send, which mean to any parser what was checked.
+
+        Raises Invalid, or Heavy if that might take more than so many steps.
+        """
+        values = 1 + len(encoded) - len(encoded.translate(None, b",[{"))  # At most.
+        if (work := self.weight.steps(values, len(encoded))) > steps:
+            raise Heavy
+        if self._validator is None:
+            self._validator = self.compile()
         try:
             arguments = jsonrpc.decode(encoded)
             if type(arguments) is not dict:  # Before 2019-09, a `$ref` hides the root's `type`.
                 raise Invalid("they must be an object")
-            self._check_size(arguments, len(encoded))
             if not self._validator.is_valid(arguments):
-                raise Invalid(self._explain(arguments, len(encoded)))
+                if 2 * work + EXPLAINING * self.weight.nodes * len(encoded) > steps:
+                    raise Heavy
+                raise Invalid(self._explain(arguments, values))
             self._shape.check_spelling(arguments)
             again = jsonrpc.encode(arguments)
         except Invalid:
@@ -72,22 +96,8 @@ class Schema:
             return encoded
         return again
 
-    def _check_size(self, arguments: Any, size: int) -> None:
-        reach, depth, work = self._reach, 0, 0
-        is_safe = not (reach.refers or reach.doublings) and reach.effort * size <= MAX_CHECKING
-        level = [] if is_safe else [arguments]
-        while level:
-            depth += 1
-            if depth > MAX_NESTING and reach.refers:
-                raise Invalid(f"they are nested more than {MAX_NESTING} deep")
-            work += sum(map(len, level)) * reach.effort << min(depth, reach.doublings)
-            if work > MAX_CHECKING:
-                raise Invalid("they are too large, or too deep, for so intricate a schema")
-            inner = (each.values() if type(each) is dict else each for each in level)
-            level = [item for items in inner for item in items if type(item) in (dict, list)]
-
-    def _explain(self, arguments: Any, size: int) -> str:
-        if self._reach.weight * size > MAX_EXPLAINING:
+    def _explain(self, arguments: Any, values: int) -> str:
+        if values > MAX_EXPLAINED:
             return "they do not match its inputSchema"
         errors = islice(self._validator.iter_errors(arguments), MAX_FAULTS)
         faults = [(".".join(map(str, error.instance_path)), error.message) for error in errors]
@@ -108,7 +118,7 @@ class _Shape:
             part = schemas.pop()
             if isinstance(part, dict) and id(part) not in self._parts:
                 self._parts[id(part)] = part
-                schemas += [*under(part, SAME_VALUE), resolve(root, part.get("$ref"))]
+                schemas += [*_under(part, _SAME_VALUE), resolve(root, part.get("$ref"))]
         self._declared: dict[str, list[Any]] = {}
         for part in self._parts.values():
             properties = part.get("properties")  # Where the validator never looks, it is anything.
@@ -136,23 +146,27 @@ class _Shape:
         """The shape of one property; for None, of the items and of the other properties."""
         if name not in self._inner:
             rest = ("items", "prefixItems", "additionalProperties")
-            others = (inner for part in self._parts.values() for inner in under(part, rest))
+            others = (inner for part in self._parts.values() for inner in _under(part, rest))
             schemas = others if name is None else self._declared[name]
             self._inner[name] = _Shape(self._root, list(schemas))
         return self._inner[name]
 
 
-def _compile(schema: dict[str, Any]) -> tuple[Any, Reach]:
-    causes = []
-    for draft in _DRAFTS:
-        reach = Reach(schema, draft4=draft is jsonschema_rs.Draft4Validator)
-        try:
-            validator = draft(schema, offline=True, validate_formats=False, pattern_options=_LINEAR)
-        except (ValueError, jsonschema_rs.ReferencingError) as error:
-            causes.append(str(error).partition("\n")[0])
-        else:
-            return validator, reach
-    raise ValueError(f"its schema is not valid: {_brief(causes[0])}")
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict):
+            yield value
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value
+
+
+def _under(schema: dict[str, Any], keys: tuple[str, ...]) -> Iterator[Any]:
+    for key in keys:
+        if key in schema:
+            yield from schema[key] if isinstance(schema[key], list) else [schema[key]]
 
 
 def _brief(text: str) -> str:

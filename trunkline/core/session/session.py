@@ -43,6 +43,10 @@ class Busy(NotSent):
     outcome = "busy"
 
 
+class Postponed(Exception):
+    """Raised by `Session.prepare`, once `can_send` is false. The call stays first in line."""
+
+
 class Session(ABC):
     """A subclass is the transport. It feeds `receive`, and calls `open`, `flush` and `close`.
 
@@ -95,7 +99,7 @@ class Session(ABC):
         return True
 
     def prepare(self, call: wire.Call) -> bytes:
-        """The params to send, without `_meta`. May raise NotSent."""
+        """The params to send, without `_meta`. May raise NotSent or Postponed."""
         return call.params
 
     def recall(self, wire_id: bytes) -> None:
@@ -207,8 +211,7 @@ class Session(ABC):
         if job.wire_id:
             del self.running[job.wire_id]
             job.wire_id, job.sent = b"", job.inputs is not None
-            self._waiting.insert(0, job)
-            self._waiting_bytes += len(job.call.params)
+            self._hold_first(job)
 
     def close(self, reason: str) -> list[Job]:
         """Fail the calls that were handed on. The caller passes the rest to `adopt` or `fail`."""
@@ -238,6 +241,10 @@ class Session(ABC):
         self._waiting.append(job)
         self._waiting_bytes += len(job.call.params)
 
+    def _hold_first(self, job: Job) -> None:
+        self._waiting.insert(0, job)
+        self._waiting_bytes += len(job.call.params)
+
     def send(self, job: Job) -> None:
         """The one place where a call is handed on."""
         call, now = job.call, self.desk.clock()
@@ -248,6 +255,9 @@ class Session(ABC):
             params = self.prepare(call)
         except NotSent as refusal:
             self.fail(job, str(refusal), refusal.outcome)
+            return
+        except Postponed:
+            self._hold_first(job)
             return
         modern = (self.version if self.ready else call.caller.version) == MODERN
         level = call.caller.log_level or self.desk.log_levels.get(call.caller.session)

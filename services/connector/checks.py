@@ -1,0 +1,85 @@
+"""Checks calls' arguments so that no caller, and no device's schema, holds up the others."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING
+
+from msgspec import Raw
+
+from trunkline.core import jsonrpc, wire
+from trunkline.core.quirks import Dialect
+from trunkline.core.rates import Debts
+from trunkline.core.session.session import Postponed
+from trunkline.core.weight import Heavy
+from trunkline.net.aside import Aside
+from trunkline.net.scope import Action, Scope
+from trunkline.services.connector.listings import Stock
+
+if TYPE_CHECKING:
+    from trunkline.services.connector.device import DeviceSession
+
+LIGHT = 2_000_000  # Steps that a check may take on the loop: under a tenth of a second.
+PLACES = 4  # For heavier ones.
+# On the loop, an identity's checks that take longer than most get half of the time, in bursts.
+USUAL, SHARE, BURST = 0.0002, 0.5, 0.1
+
+
+class Check:
+    """What a call waits for, first in its device's line."""
+
+    __slots__ = ("call", "cancel", "stock", "verdict", "waiting")
+    cancel: Action
+
+    def __init__(self, call: wire.Call, stock: Stock) -> None:
+        self.call, self.stock, self.waiting = call, stock, True
+        self.verdict: bytes | ValueError | None = None  # None: it was only not its turn.
+
+
+class Checks:
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._aside, self._debts = scope, Aside(scope, PLACES), Debts()
+        self._indebted_until = 0.0
+
+    def params(self, session: DeviceSession, stock: Stock, call: wire.Call) -> bytes:
+        """The params to send. Raises ValueError, or Postponed once it has set `session.check`."""
+        check, session.check = session.check, None
+        if check and check.verdict is not None and check.call is call and check.stock is stock:
+            if isinstance(check.verdict, ValueError):
+                raise check.verdict
+            return check.verdict or call.params
+        who, began = call.caller.identity, time.monotonic()
+        if began < self._indebted_until and (owed := self._debts.owed(who, began)) > BURST:
+            check = Check(call, stock)
+            check.cancel = self._scope.later(owed, partial(_settle, session, check, None))
+        else:
+            try:
+                return _fit(call, stock, session.dialect, LIGHT) or call.params
+            except Heavy:
+                check, work = Check(call, stock), partial(_fit, call, stock, session.dialect, inf)
+                check.cancel = self._aside.run(who, work, partial(_settle, session, check))
+            finally:
+                if (spent := time.monotonic() - began) > USUAL:
+                    self._charge(who, began, spent)
+        session.check = check
+        raise Postponed
+
+    def _charge(self, who: str, began: float, spent: float) -> None:
+        self._debts.add(who, began, min(spent, 2 * BURST) / SHARE)  # More: the process was frozen.
+        self._indebted_until = max(self._indebted_until, began + self._debts.owed(who, began))
+
+
+def _settle(session: DeviceSession, check: Check, verdict: bytes | ValueError | None) -> None:
+    check.waiting, check.verdict = False, verdict
+    session.flush()
+
+
+def _fit(call: wire.Call, stock: Stock, dialect: Dialect, steps: float) -> bytes:
+    """The params as the device is to get them; empty if that is as they came."""
+    schema, params = stock.schema(call.name), jsonrpc.decode_fields(call.params)
+    given = bytes(params.get("arguments", b""))
+    checked = schema.check(b"{}" if given in (b"", jsonrpc.NULL) else given, steps)
+    arguments = dialect.arguments(checked, schema.root)
+    return b"" if arguments is given else jsonrpc.encode(params | {"arguments": Raw(arguments)})
