@@ -37,7 +37,7 @@ class Audit(Actor):
         self._loaded = False
         self._recent: deque[Line] = deque(maxlen=200)
         self._counts: dict[tuple[str, str], int] = defaultdict(int)
-        self._prefix, self._numbers = secrets.token_hex(4), itertools.count(1)
+        self.request_ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count(1))
         self._servers = {""}
         self._buckets = [0] * (len(BUCKETS) + 1)
         self._seconds = 0.0
@@ -76,7 +76,7 @@ class Audit(Actor):
         for line in lines:
             line.time = now
             if not line.request_id:
-                line.request_id = f"{self._prefix}-{next(self._numbers)}"
+                line.request_id = next(self.request_ids)
             server = line.server
             if server not in self._servers:
                 if line.outcome == "denied" or len(self._servers) >= MAX_SERVER_LABELS:

@@ -1,7 +1,6 @@
 """The exchanges in flight, and the links to the processes that own the servers."""
 
 import itertools
-import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -54,7 +53,7 @@ class Switchboard(Actor):
         self.on_posted: Callable[[wire.Posted], object] = lambda _: None
         self.on_link_lost: Callable[[str], object] = lambda _: None
         self.numbers = itertools.count(1)
-        self._prefix = secrets.token_hex(4)
+        self.request_ids = self._audit.request_ids
         self._key = self.process.home.key("ask")
         self._sent: dict[str, set[int]] = {}  # By owner.
         self._by_identity: defaultdict[str, int] = defaultdict(int)
@@ -122,7 +121,7 @@ class Switchboard(Actor):
         ):
             raise overloaded("Too much data is in flight.")
         exchange.number = next(self.numbers)
-        exchange.request_id = f"{self._prefix}-{exchange.number}"
+        exchange.request_id = next(self.request_ids)
         exchange.started = time.monotonic()
         if exchange.started + timeout < exchange.deadline:
             exchange.deadline = exchange.started + timeout
@@ -171,10 +170,6 @@ class Switchboard(Actor):
             copy = replace(call, id=0, params=b"{}", meta=b"")
             self.bulletin.post(copy, but=exchange.owner)
 
-    def request_id(self) -> str:
-        """An id for a request that was never admitted."""
-        return f"{self._prefix}-{next(self.numbers)}"
-
     def cancel(self, exchange: Exchange) -> None:
         if exchange.number in self.exchanges:
             self._recall(exchange)
@@ -201,7 +196,7 @@ class Switchboard(Actor):
     def record(self, exchange: Exchange, outcome: str, reason: str = "") -> str:
         """Close an exchange's account. Returns its request id."""
         number, identity = exchange.number, exchange.caller.identity
-        request_id, ms = exchange.request_id or self.request_id(), 0.0
+        request_id, ms = exchange.request_id or next(self.request_ids), 0.0
         if self.exchanges.pop(number, None):
             ms = int((time.monotonic() - exchange.started) * 1e6) / 1000
             if exchange.size:

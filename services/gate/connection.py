@@ -172,8 +172,7 @@ class Connection:
     def _account(self) -> None:
         client, broker = self._client, self._broker
         held = client.stream.backlog + broker.stream.backlog + self._outbox.size
-        if client.framer.partial or broker.framer.partial:
-            held += len(client.framer.partial) + len(broker.framer.partial)
+        held += len(client.framer.partial) + len(broker.framer.partial)
         if held != self._held and not self.closed:
             grew = held > max(self._held, HIGH_WATER)
             self._gate.held += held - self._held

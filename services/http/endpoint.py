@@ -163,7 +163,7 @@ class Endpoint(Actor):
         self, connection: Connection | Relayed, request: Request, who: str, cause: str
     ) -> None:
         address = self.origins.client_address(connection.address, request.headers)
-        method, request_id = request.method.decode(), self._board.request_id()
+        method, request_id = request.method.decode(), next(self._board.request_ids)
         self._audit.record(Line(request_id, who, address, method, "", "", "", "denied", 0, cause))
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 from trunkline.core import topics
 from trunkline.core.gate import acl, due, packets
 from trunkline.core.gate.messages import Denied
-from trunkline.core.gate.packets import QOS, RETAIN, Properties, Publish, Reason, Refusal
+from trunkline.core.gate.packets import RETAIN, Properties, Publish, Reason, Refusal
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
 from trunkline.core.topics import Kind, Topic
@@ -111,8 +111,7 @@ class Guard(ABC):
             if checked == payload and self._signs_itself and not (route.renamed or first & RETAIN):
                 return data
         first &= ~RETAIN  # A retained call would run again on each reconnect.
-        packet_id = data[rest - 2 : rest] if first & QOS else b""
-        message = Publish(route.onward, checked, self._signed, first, packet_id)
+        message = Publish(route.onward, checked, self._signed, first, packets.id_of(data, rest))
         if not route.is_rpc:
             self._check(message, route)
         return message.write()

@@ -273,11 +273,15 @@ def read_publish(data: bytes, topic: bytes, rest: int) -> Publish:
         length, start = read_varint(data, rest)
     except IndexError:
         raise _cut_short() from None
-    end, first = start + length, data[0]
+    end = start + length
     if end > len(data):
         raise _cut_short()
-    packet_id = data[rest - 2 : rest] if first & QOS else b""
-    return Publish(topic, data[end:], data[start:end], first, packet_id)
+    return Publish(topic, data[end:], data[start:end], data[0], id_of(data, rest))
+
+
+def id_of(data: bytes, rest: int) -> bytes:
+    """The packet id of a PUBLISH whose head has been read. At QoS 0 it has none."""
+    return data[rest - 2 : rest] if data[0] & QOS else b""
 
 
 def frame_of(data: bytes) -> Frame:
