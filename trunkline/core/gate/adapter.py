@@ -10,6 +10,9 @@ from trunkline.core.gate.messages import Checked, Denied
 from trunkline.core.jsonrpc import Fields, field
 from trunkline.core.presence import DISCONNECTED
 
+# No board has the memory for more, and reading more would hold up the gate.
+MAX_BOARD_LIST, MAX_BOARD_SCHEMA = 256 * 1024, 16 * 1024
+
 _FALLBACK_VERSION = quirks.OFFERS[-1][0]
 _UNDERSTOOD_BY_ALL = "notifications/initialized", DISCONNECTED
 
@@ -61,6 +64,8 @@ class Adapter:
         tool = self._tools.get(request.subject) or catalogued.get(request.subject)
         if tool is None:
             raise Denied("the tool is not one that tools/list gave", jsonrpc.INVALID_PARAMS)
+        if len(tool["inputSchema"]) > MAX_BOARD_SCHEMA:
+            raise Denied(f"the tool's schema is over {MAX_BOARD_SCHEMA >> 10} KiB")
         given = field(request.params, "arguments", Fields) or {}
         if given.keys() == {"kwargs"}:  # A client that was written for these boards.
             given = field(given, "kwargs", Fields) or given
@@ -72,8 +77,10 @@ class Adapter:
 
     def adapt_result(self, result: Fields) -> bool:
         """Repair a board's list of tools, and withhold those that crash it. True if it was one."""
-        dialect, tools = self._dialect, field(result, "tools", list[Raw])
-        if not isinstance(dialect, quirks.Esp32) or tools is None:
+        dialect = self._dialect
+        if not isinstance(dialect, quirks.Esp32) or len(result.get("tools", b"")) > MAX_BOARD_LIST:
+            return False
+        if (tools := field(result, "tools", list[Raw])) is None:
             return False
 
         def check(tool: Fields) -> Iterator[str]:
