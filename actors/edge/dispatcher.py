@@ -248,7 +248,7 @@ def _follow_links(exchange: Exchange, view: View, source: routing.Destination) -
 
 def _respell(prefix: str, result: Fields) -> None:
     """Give a resource's contents the URIs by which the client can read them."""
-    if contents := field(result, "contents", list[Fields]):
+    if contents := jsonrpc.objects(result, "contents"):
         for item in contents:
             item["uri"] = raw(prefix + (field(item, "uri", str) or ""))
         result["contents"] = raw(contents)

@@ -28,7 +28,7 @@ USUAL, SHARE, BURST = 0.0002, 0.5, 0.1
 
 
 class Check:
-    """What a call waits for, first in its device's line."""
+    """What a call waits for. So do its caller's later calls to that device, and no others."""
 
     __slots__ = ("call", "cancel", "stock", "verdict", "waiting")
     cancel: Action
@@ -44,13 +44,13 @@ class Checks:
         self._indebted_until = 0.0
 
     def params(self, session: DeviceSession, stock: Stock, call: wire.Call) -> bytes:
-        """The params to send. Raises ValueError, or Postponed once it has set `session.check`."""
-        check, session.check = session.check, None
+        """The params to send. Raises ValueError, or Postponed once `session.checks` has it."""
+        who, began = call.caller.identity, time.monotonic()
+        check = session.checks.pop(who, None)
         if check and check.verdict is not None and check.call is call and check.stock is stock:
             if isinstance(check.verdict, ValueError):
                 raise check.verdict
             return check.verdict or call.params
-        who, began = call.caller.identity, time.monotonic()
         if began < self._indebted_until and (owed := self._debts.owed(who, began)) > BURST:
             check = Check(call, stock)
             check.cancel = self._scope.later(owed, partial(_settle, session, check, None))
@@ -63,7 +63,7 @@ class Checks:
             finally:
                 if (spent := time.monotonic() - began) > USUAL:
                     self._charge(who, began, spent)
-        session.check = check
+        session.checks[who] = check
         raise Postponed
 
     def _charge(self, who: str, began: float, spent: float) -> None:

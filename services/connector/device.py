@@ -17,7 +17,7 @@ from trunkline.net.aside import Unfinished
 from trunkline.services.connector.checks import Check
 from trunkline.services.connector.connection import FAILURE, NO_SUBSCRIBERS
 from trunkline.services.connector.engine import expiring, sent_by
-from trunkline.services.connector.listings import Lists, Source, Stock
+from trunkline.services.connector.listings import MAX_DEVICE_BYTES, Lists, Source, Stock
 from trunkline.services.connector.roster import Key, Record
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ ENVELOPE = 288  # What a call's packet holds besides its topic, params and `_met
 
 _CLIENT = "mcp-client"
 _TOOLS = "tools/list"
+_MAX_SURVEY = 2 * MAX_DEVICE_BYTES  # As its pages come, with their white space.
 
 
 class DeviceSession(Session):
@@ -36,7 +37,7 @@ class DeviceSession(Session):
 
     __slots__ = (
         "_credit", "_credited", "_fleet", "_link", "_silent_since", "_stock", "_surveying",
-        "_unexplained", "_window", "check", "cid", "dialect", "key", "record", "stale", "topic",
+        "_unexplained", "_window", "checks", "cid", "dialect", "key", "record", "stale", "topic",
     )  # fmt: skip
     id_format = quirks.ID_FORMAT
 
@@ -45,7 +46,7 @@ class DeviceSession(Session):
         self.key, self._fleet, self._link = key, fleet, fleet.link
         self.record: Record | None = None
         self.dialect = quirks.BASIC
-        self.check: Check | None = None
+        self.checks: dict[str, Check] = {}  # By identity.
         self.cid = ""
         self.topic = b""
         self.stale = False  # Whether its lists have changed since they were asked for.
@@ -84,10 +85,9 @@ class DeviceSession(Session):
             if self.record.tools or "tools" not in declared:
                 self._on_tools(self.record.tools or b"[]")
             else:
-                Survey(self, self._on_tools_listed, [_TOOLS])
+                Survey(self, self._on_tools_listed, [_TOOLS], _MAX_SURVEY)
 
     def leave_record(self) -> None:
-        self._drop_check()
         self._fleet.roster.inspections.abandon(self)
         self._fleet.roster.listings.release(self._stock)
         self._stock = None
@@ -99,11 +99,26 @@ class DeviceSession(Session):
             self.notify(presence.DISCONNECTED)
 
     def can_send(self) -> bool:
-        if len(self.running) >= self._window or (self.check and self.check.waiting):
+        if len(self.running) >= self._window:
             return False
         if not self._link.clear:
             self._link.blocked[self] = None
         return self._link.clear
+
+    def is_held(self, job: Job) -> bool:
+        check = self.checks.get(job.call.caller.identity)
+        return check is not None and check.waiting
+
+    def hold(self, job: Job) -> None:
+        super().hold(job)
+        if self.checks and not self.is_held(job):
+            self.flush()
+
+    def on_unsent(self, job: Job) -> None:
+        check = self.checks.get(identity := job.call.caller.identity)
+        if check and check.call is job.call:
+            self.checks.pop(identity).cancel()
+            self.desk.later(0, self.flush)  # Not now: those behind it may be about to end too.
 
     def prepare(self, call: wire.Call) -> bytes:
         params = call.params
@@ -159,9 +174,6 @@ class DeviceSession(Session):
 
     def give_up(self, job: Job, reason: str) -> None:
         super().give_up(job, reason)
-        if self.check and self.check.call is job.call:
-            self._drop_check()
-            self.desk.later(0, self.flush)  # Not now: those behind it may be about to be cancelled.
         settings = self._fleet.process.settings
         patience = min(settings.device_handshake_timeout, settings.call_timeout / 2)
         if self._window and 0 < self._silent_since < self.desk.clock() - patience:
@@ -227,7 +239,7 @@ class DeviceSession(Session):
             self._on_tools(jsonrpc.encode(items.get(_TOOLS, [])))
 
     def _on_tools(self, tools: bytes) -> None:
-        lists = ((_TOOLS, tools),)
+        lists, self._window = ((_TOOLS, tools),), 0  # No call is checked against the old ones now.
         self._take(lists, partial(self._on_tools_taken, lists))
 
     def _on_tools_taken(self, lists: Lists, stock: Stock) -> None:
@@ -238,7 +250,7 @@ class DeviceSession(Session):
             for method in revisions.LISTS
             if method != _TOOLS and quirks.BASIC.accepts(method, self.capabilities)
         ]
-        Survey(self, partial(self._on_others, lists), others)
+        Survey(self, partial(self._on_others, lists), others, _MAX_SURVEY)
         self.flush()
 
     def _on_others(self, lists: Lists, items: Items, _: str) -> None:
@@ -258,12 +270,7 @@ class DeviceSession(Session):
                 then(stock)
 
         source = Source(lists, jsonrpc.encode(self.hello), self.dialect)
-        self._fleet.roster.inspections.take(self, self.target, source, done)
-
-    def _drop_check(self) -> None:
-        if self.check:
-            self.check.cancel()
-            self.check = None
+        self._fleet.roster.inspections.stock_for(self, self.target, source, done)
 
     def _check_call(self, call: wire.Call) -> bytes:
         assert self._stock

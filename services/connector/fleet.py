@@ -16,7 +16,7 @@ from trunkline.actors.process import Process
 from trunkline.core import topics, wire
 from trunkline.core.metrics import Sample
 from trunkline.core.session.session import Busy, NotSent, Session
-from trunkline.net.aside import Aside
+from trunkline.net.aside import Aside, Unfinished
 from trunkline.services.connector import inspections
 from trunkline.services.connector.arrivals import Arrivals
 from trunkline.services.connector.builtin import Builtin
@@ -47,7 +47,7 @@ class Fleet(Owner):
         process, catalogue = self.process, self._directory.catalogue
         self.arrivals = Arrivals(self, catalogue)
         aside = Aside(self.scope, inspections.PLACES)
-        self.roster = Roster(process.publish, catalogue, aside, self.arrivals.refuse)
+        self.roster = Roster(process.publish, catalogue, aside, self._on_unusable)
         self.checks = Checks(self.scope)
         self.link = FleetLink(self)
         self.dropped = 0
@@ -215,10 +215,7 @@ class Fleet(Owner):
         current = self._sessions.get(key) is session
         self.end(session, f"{session.label} is unreachable. {cause}" if record else _offline(key))
         if record and current:
-            self.roster.give_up(record, cause)
-            patience = self.process.settings.device_handshake_timeout
-            delay = min(patience * 2 ** min(record.failures, 16), LONGEST_RETRY)
-            record.stop_retry = self.scope.later(delay, partial(self.want_survey, key))
+            self._try_later(record, cause)
 
     def retire(self, session: DeviceSession) -> None:
         """Give the calls that wait to a new session. The old one sees its own calls out."""
@@ -243,6 +240,18 @@ class Fleet(Owner):
         self.link.detach(session, forgotten=orderly and current and session.dialect.cancels)
         session.abort(reason)
         session.leave_record()
+
+    def _on_unusable(self, record: Record, error: ValueError) -> None:
+        if isinstance(error, Unfinished):  # The fault may have been this machine's.
+            self._try_later(record, f"It cannot be served: {error}.")
+        else:
+            self.arrivals.refuse(record.key, str(error))
+
+    def _try_later(self, record: Record, cause: str) -> None:
+        self.roster.give_up(record, cause)
+        patience = self.process.settings.device_handshake_timeout
+        delay = min(patience * 2 ** min(record.failures, 16), LONGEST_RETRY)
+        record.stop_retry = self.scope.later(delay, partial(self.want_survey, record.key))
 
     def _begin(self, record: Record) -> DeviceSession:
         session = self._sessions[record.key] = DeviceSession(self, record.key)

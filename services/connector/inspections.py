@@ -28,7 +28,7 @@ class Inspections:
         self._by_source: dict[Source, _Inspection] = {}
         self._by_waiter: dict[Hashable, _Inspection] = {}
 
-    def take(self, waiter: Hashable, device: str, source: Source, done: Done) -> None:
+    def stock_for(self, waiter: Hashable, device: str, source: Source, done: Done) -> None:
         """As `request`, but `done` is called at once if the lists are known, light or too large."""
         try:
             stock = self._stock(source)
@@ -63,7 +63,7 @@ class Inspections:
     def _finish(self, inspection: _Inspection, result: Listing | ValueError) -> None:
         source = inspection.source
         if isinstance(result, Unfinished):
-            result = ValueError(f"checking its schemas failed, as {result}")
+            result = Unfinished(f"checking its schemas failed, as {result}")
         for waiter, done in list(inspection.waiters.items()):
             if self._by_waiter.get(waiter) is inspection:
                 self.abandon(waiter)

@@ -15,13 +15,13 @@ from trunkline.core.entries import Entry, Listing
 from trunkline.core.jsonrpc import Fields
 from trunkline.core.quirks import BASIC, Dialect
 from trunkline.core.session.survey import make_listing
-from trunkline.core.weight import Heavy
+from trunkline.core.weight import MAX_SIZE, Heavy
 
-MAX_TOOLS = 1024  # Of one device.
+MAX_TOOLS = 1024  # Of one device. Its other lists are cut there.
 MAX_DEVICE_BYTES = 2 * 2**20  # Of one device's lists.
 MAX_FLEET_BYTES = 256 * 2**20  # Of all the distinct lists.
 MAX_SPARES, MAX_SPARE_BYTES = 256, 16 * 2**20
-LIGHT_BYTES, LIGHT_WEIGHT = 16 * 1024, 5000  # Of lists that are checked on the loop.
+LIGHT_BYTES = 16 * 1024  # Of lists that are checked on the loop.
 
 Lists = tuple[tuple[str, bytes], ...]  # Each list method, with its items as a JSON array.
 
@@ -80,7 +80,7 @@ class Listings:
         if stock is None:
             if admitted is None and source.size > LIGHT_BYTES:
                 raise Heavy
-            stock = Stock(admitted or admit(source, LIGHT_WEIGHT), source, source.lists)
+            stock = Stock(admitted or admit(source, MAX_SIZE), source, source.lists)
         return self._hold(stock)
 
     def adopt(self, digest: str, listing: Listing) -> Stock:
@@ -138,6 +138,6 @@ def admit(source: Source, max_weight: float = inf) -> Listing:
         count = len(items.get("tools/list", ()))
         if count > MAX_TOOLS:
             raise ValueError(f"it has more than {MAX_TOOLS} tools")
-        return make_listing(jsonrpc.decode_fields(source.hello), items, check_tool)
+        return make_listing(jsonrpc.decode_fields(source.hello), items, check_tool, MAX_TOOLS)
     except RecursionError:
         raise ValueError("its lists are nested too deeply") from None

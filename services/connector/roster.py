@@ -63,20 +63,20 @@ class Roster:
         publish: Callable[[str, Entry | None], object],
         known: Catalogue,
         aside: Aside,
-        refuse: Callable[[Key, str], object],
+        on_unusable: Callable[[Record, ValueError], object],
     ) -> None:
-        """`refuse` hears of a device whose announced tools turn out, later, to be unusable."""
+        """`on_unusable` hears of announced tools that were too heavy to be judged at once."""
         self.records: dict[Key, Record] = {}
         self.listings = Listings(publish)
         self.inspections = Inspections(aside, self.listings)
-        self._publish, self._known, self._refuse = publish, known, refuse
+        self._publish, self._known, self._on_unusable = publish, known, on_unusable
 
     def announce(self, key: Key, said: Presence, announced: float) -> Record:
         """Add or update a device. Raises ValueError if its tools are past a limit."""
         entry = Device(*key, "", said.description, said.meta, said.rbac, announced)
         record = self.records.get(key) or Record(entry)
         stock = heavy = None
-        if said.tools != record.tools:
+        if not said.tools or said.tools != record.tools:
             self.inspections.abandon(record)
             record.tools, source = b"", Source((("tools/list", said.tools),))
             try:
@@ -129,7 +129,7 @@ class Roster:
 
     def _on_inspected(self, record: Record, stock: Stock | ValueError) -> None:
         if isinstance(stock, ValueError):
-            self._refuse(record.key, str(stock))
+            self._on_unusable(record, stock)
         elif record.stock and record.stock.listing.tools == stock.listing.tools:
             self.listings.release(stock)
         else:

@@ -108,7 +108,9 @@ def of_a(rule):
         {"anyOf": [{}], "unevaluatedProperties": False},
         {"allOf": [{"multipleOf": 1e-300}] * 2000},
         of_a({"minimum": 2**64}),
-        {"enum": list(range(20_000))},
+        {"properties": {"k" * 10_000: {"allOf": [{"type": "null"}] * 200}}},
+        of_a({"pattern": "\\cA"}),
+        {"enum": [None] * 5000},
         of_a({"pattern": "(?i)[\\x00-\\uffff]"}),
         of_a({"pattern": "\\pL"}),
         of_a({"pattern": "((a{50}){50}){50}"}),
@@ -126,15 +128,16 @@ def test_a_schema_whose_work_is_not_plain_to_see_is_heavy_for_any_arguments(intr
     [
         ({"items": {"anyOf": [{"const": f"{n}"} for n in range(2000)]}}, ["1"], ["1"] * 1000),
         ({"items": {"enum": list(range(100))}}, [1], [1] * 100),
-        ({"items": {"dependentRequired": {f"{n}": [] for n in range(4000)}}}, [{}], [{}] * 1000),
+        ({"items": {"dependentRequired": {f"{n}": [] for n in range(2000)}}}, [{}], [{}] * 1000),
         ({"items": {"multipleOf": 0.5}}, [1], [1] * 2000),
-        ({"pattern": "[ab]*a[ab]{2000}c|^a$"}, "a", "a" * 1000),
+        ({"pattern": "[ab]*a[ab]{200}c|^a$"}, "a", "a" * 1000),
+        ({"allOf": [{"contentEncoding": "base64"}] * 200}, "", "AAAA" * 1000),
         ({"uniqueItems": True}, list(range(100)), list(range(1000))),
         ({"not": {"enum": list(range(100))}}, 10**20, 10**4000),
         ({}, [1] * 1000, [1] * 100_000),
         ({}, "x" * 2**20, "x" * 2**23),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_grows_with_the_arguments_is_heavy_once_they_are_large(rule, few, many):
     checker = schema(of_a(rule))
@@ -184,7 +187,7 @@ def test_an_identity_whose_checks_are_slow_waits_its_turn_and_no_other_does(monk
         return b""
 
     def params(identity):
-        session = SimpleNamespace(check=None, dialect=quirks.BASIC)
+        session = SimpleNamespace(checks={}, dialect=quirks.BASIC)
         call = SimpleNamespace(caller=SimpleNamespace(identity=identity), params=b"as they came")
         return checker.params(session, None, call)
 

@@ -79,8 +79,8 @@ class Later:
             done(result)
 
 
-def new_roster(publish=lambda *_: None, aside=None, refuse=pytest.fail):
-    return Roster(publish, Catalogue(Settings()), aside or Later(), refuse)
+def new_roster(publish=lambda *_: None, aside=None, on_unusable=pytest.fail):
+    return Roster(publish, Catalogue(Settings()), aside or Later(), on_unusable)
 
 
 def announcement(tools):
@@ -143,7 +143,10 @@ def test_a_device_is_listed_as_it_was_until_its_latest_heavy_list_is_checked():
     for said in heavy("third"), announcement([{"name": "light"}]):
         roster.announce(("d", "t"), said, 0)
     assert not aside.tasks and list(record.stock.tools) == ["light"]
-    assert roster.listings.bytes == record.stock.size
+    roster.announce(("d", "t"), heavy("withdrawn"), 0)
+    record.tools = b""  # As after `list_changed`.
+    roster.announce(("d", "t"), announcement(None), 0)
+    assert not aside.tasks and roster.listings.bytes == record.stock.size
 
 
 def test_lists_that_wait_to_be_checked_are_bounded(monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 from tests.connector.parts import ECHO, Puppet, listed, outcome, status, text
 from tests.harness import eventually
 from tests.limits.parts import request, response, send, tool_call
+from tests.upstream.kit import Caller
 
 NUMBERS = itertools.count()
 TARGET = "target-mqtt-client-id"
@@ -23,6 +24,7 @@ def tool(name, rule, **more):
 
 TREE = tool("tree", {"items": {"$ref": "#/properties/a"}, "type": "array"})
 MATCH = tool("match", {"pattern": "[ab]*a[ab]{2000}c|^quick"})
+FOLDED = tool("fold", {"pattern": "(?i)" + r"[\p{L}\p{Any}]" * 15_000})  # Minutes to compile.
 SLOW_TEXT = "".join(random.Random(1).choices("ab", k=2**22))  # Minutes, though in linear time.
 
 
@@ -46,6 +48,11 @@ def call(caller, device, name, value=None):
 def start(tree, caller, device, name, value):
     body = tool_call(f"{device.id}__{name}", a=value, **{TARGET: device.id})
     return send(tree, request(caller, body))
+
+
+def same_user(tree):
+    (caller := Caller(tree, user="ann")).initialize()
+    return caller
 
 
 def result(link):
@@ -80,22 +87,47 @@ def test_a_check_without_end_is_given_up_while_others_are_served(tree, ann, bob,
     (checker,) = eventually(lambda: checkers(tree))
     assert outcome(call(ann, lamp, "echo")) == "ok"
     assert outcome(call(bob, lamp, "tree", [[[]]])) == "ok"
+    queued = start(tree, ann, lamp, "tree", [])
+    eventually(lambda: tree.status()["http-0"]["calls_in_flight"] == 2)
+    assert outcome(call(bob, lamp, "echo")) == outcome(call(bob, mire, "match", "quick")) == "ok"
     wrong = call(bob, lamp, "tree", [[1]])
     assert outcome(wrong) == "not_sent" and 'a.0.0: 1 is not of type "array"' in text(wrong)
     hasten(checker)
     refusal = result(slow)
-    assert outcome(refusal) == "not_sent" and "needs over 10 s" in text(refusal)
-    assert not received(mire) and not checkers(tree)
+    assert outcome(refusal) == "not_sent" and "out of time (10 s)" in text(refusal)
+    assert outcome(result(queued)) == "ok"
+    assert received(mire) == ["quick"] and not checkers(tree)
 
 
-def test_a_call_that_ends_while_it_is_checked_never_goes_out(tree, ann, bob, plug):
+@pytest.mark.parametrize("reconnects", [False, True])
+def test_a_call_that_ends_while_it_is_checked_never_goes_out(tree, ann, plug, reconnects):
     mire = plug(MATCH)
-    with start(tree, ann, mire, "match", SLOW_TEXT):
+    mire.script["tools/call"] = lambda asked: None if "hang" in str(asked) else mire.echo(asked)
+    hanging = start(tree, ann, mire, "echo", "hang")
+    eventually(lambda: received(mire))
+    with hanging, start(tree, ann, mire, "match", SLOW_TEXT):
         eventually(lambda: checkers(tree))
-        behind = start(tree, bob, mire, "match", "quick")
+        if reconnects:  # The old session stays, for the call that hangs.
+            mire.announce()
+            eventually(lambda: mire.got("initialize"))
+        behind = start(tree, same_user(tree), mire, "match", "quick")
+        eventually(lambda: tree.status()["http-0"]["calls_in_flight"] == 3)
+        assert received(mire) == ["hang"]
         ann.http("DELETE")
         assert outcome(result(behind)) == "ok"
-    assert received(mire) == ["quick"] and not checkers(tree)
+    assert received(mire) == ["hang", "quick"] and not checkers(tree)
+
+
+def test_no_call_is_checked_against_tools_that_have_been_replaced(tree, ann, plug):
+    device = plug(tool("set", {"maximum": 100}))
+    assert outcome(call(ann, device, "set", 50)) == "ok"
+    device.tools = [tool("set", {"maximum": 10}), FOLDED]
+    device.say(device.got("tools/call")[0], method="notifications/tools/list_changed")
+    (checker,) = eventually(lambda: checkers(tree))
+    late = start(tree, ann, device, "set", 50)
+    eventually(lambda: tree.status()["http-0"]["calls_in_flight"] == 1)
+    hasten(checker)
+    assert outcome(result(late)) == "not_sent" and received(device) == [50]
 
 
 def test_heavy_calls_go_out_once_each_and_as_they_were_checked(tree, ann, plug):
@@ -127,8 +159,7 @@ def test_lists_that_take_long_to_compile_are_refused_while_others_are_served(
     tree, bob, plug, announce
 ):
     lamp = plug()
-    folded = tool("fold", {"pattern": "(?i)" + r"[\p{L}\p{Any}]" * 15_000})
-    with Puppet(tree.mqtt_port, f"bog-{announce}", "bog", [folded], announce=announce):
+    with Puppet(tree.mqtt_port, f"bog-{announce}", "bog", [FOLDED], announce=announce):
         (checker,) = eventually(lambda: checkers(tree))
         assert outcome(call(bob, lamp, "echo")) == "ok"
         hasten(checker)
@@ -140,3 +171,4 @@ def test_lists_that_take_long_to_compile_are_refused_while_others_are_served(
             60,
         )
         assert "bog__fold" not in bob.tools()
+    eventually(lambda: not checkers(tree))

@@ -25,7 +25,8 @@ def test_as_many_tools_and_as_large_a_schema_as_are_allowed(tree, ann):
 
 @pytest.mark.parametrize("announce", [True, False])
 @pytest.mark.parametrize(
-    ("count", "size", "cause"), [(1025, 0, "more than 1024 tools"), (11, 200_000, "2 MiB")]
+    ("count", "size", "cause"),
+    [(1025, 0, "more than 1024 tools"), (11, 200_000, "2 MiB"), (25, 200_000, " MiB")],
 )
 def test_more_is_refused_with_the_cause(tree, ann, count, size, cause, announce):
     id = f"greedy-{count}-{announce}"
@@ -106,6 +107,11 @@ def test_every_kind_of_list_is_followed_to_its_last_page(tree, ann, method, key)
         # A device's resource is listed as a template, in which the caller names the device.
         shown = method.replace("resources/list", "resources/templates/list")
         eventually(lambda: all(f"{key}{n}" in json.dumps(ann.result(shown)) for n in range(3)))
+
+
+def test_a_handshake_of_great_size_is_refused(tree):
+    with Puppet(tree.mqtt_port, "wordy", "wordy", announce=False, instructions="x" * 2**18):
+        assert "over 256 KiB" in eventually(lambda: devices(tree)["wordy"]["problem"])
 
 
 def test_a_list_without_end_is_given_up(tree):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from operator import attrgetter
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -13,6 +13,10 @@ from trunkline.core.entries import Device
 from trunkline.core.jsonrpc import Fields, field
 from trunkline.core.view import View
 
+MAX_FILTERS = 16  # Words, and keys of `meta`. Each takes a pass over the fleet.
+MAX_ARGUMENTS = 64 * 1024
+
+T = TypeVar("T")
 _Text = Annotated[str, Meta(max_length=512)]
 
 
@@ -25,6 +29,10 @@ class FindDevices(Struct, forbid_unknown_fields=True):
     meta: Annotated[dict[str, Any], Meta(description='Metadata, e.g. {"room": "hall"}.')] = {}
     limit: Annotated[int, Meta(ge=1, le=200)] = 25
     cursor: Annotated[str, Meta(description="The nextCursor of the previous page.")] = ""
+
+    def __post_init__(self) -> None:
+        if max(len(self.meta), len(self.text.split())) > MAX_FILTERS:
+            raise ValueError(f"give at most {MAX_FILTERS} words in `text`, and keys in `meta`")
 
 
 class FindTools(Struct, forbid_unknown_fields=True):
@@ -76,9 +84,15 @@ def listed(view: View) -> list[dict[str, Any]]:
     return [_TOOLS[name] for name in offered(view)]
 
 
+def _read(arguments: Raw | bytes, kind: type[T]) -> T:
+    if len(arguments) > MAX_ARGUMENTS:
+        raise msgspec.ValidationError(f"they are over {MAX_ARGUMENTS >> 10} KiB")
+    return msgspec.json.decode(arguments, type=kind)
+
+
 def find_devices(view: View, arguments: Raw | bytes) -> dict[str, Any]:
     """Raises msgspec.ValidationError."""
-    wanted = msgspec.json.decode(arguments, type=FindDevices)
+    wanted = _read(arguments, FindDevices)
     page = list(islice(_matching(view, wanted), wanted.limit + 1))
     found = [
         {
@@ -123,7 +137,7 @@ def _is_type(name: str, wanted: str) -> bool:
 
 def find_tools(tools: Iterable[Fields], arguments: Raw | bytes) -> dict[str, Any]:
     """Best matches first. Raises msgspec.ValidationError."""
-    wanted = msgspec.json.decode(arguments, type=FindTools)
+    wanted = _read(arguments, FindTools)
     words = wanted.query.lower().split()
     scored = []
     for tool in tools:

@@ -30,9 +30,9 @@ def negotiate(params: Fields | None, identity: str, session: str) -> wire.Caller
     version = field(params, "protocolVersion", str)
     if params is None or version is None:
         raise RpcError(jsonrpc.INVALID_PARAMS, "initialize needs params.protocolVersion")
-    declared = jsonrpc.encode(field(params, "capabilities", dict) or {})
-    if len(declared) > MAX_CAPABILITIES:  # `askable` remembers what it is given.
+    if len(params.get("capabilities", b"")) > MAX_CAPABILITIES:  # `askable` remembers them.
         raise RpcError(jsonrpc.INVALID_PARAMS, f"capabilities is over {MAX_CAPABILITIES} bytes")
+    declared = jsonrpc.encode(field(params, "capabilities", dict) or {})
     version = version if version in revisions.LEGACY else revisions.LATEST_LEGACY
     return wire.Caller(identity, session, version, revisions.askable(declared))
 

@@ -36,12 +36,17 @@ Check = Callable[[Fields], Iterable[str]]
 
 
 def admit(
-    items: list[Raw], kind: str, key: str, notes: list[str], check: Check | None = None
+    items: list[Raw],
+    kind: str,
+    key: str,
+    notes: list[str],
+    check: Check | None = None,
+    limit: int = MAX_ITEMS,
 ) -> bytes:
     """The usable items of a list, as JSON. What was repaired or withheld is added to `notes`."""
     kept: dict[str, Fields] = {}
-    found = [f"only the first {MAX_ITEMS} {kind}s are listed"] if len(items) > MAX_ITEMS else []
-    for number, encoded in enumerate(items[:MAX_ITEMS]):
+    found = [f"only the first {limit} {kind}s are listed"] if len(items) > limit else []
+    for number, encoded in enumerate(items[:limit]):
         label = f"{kind} number {number + 1}"
         try:
             item = jsonrpc.decode_fields(encoded)

@@ -28,6 +28,8 @@ DENIED = -31001
 OVERLOADED = -31002
 
 MAX_BATCH = 128
+MAX_MEMBERS = 1024  # Of `params` or `result` itself.
+MAX_OBJECTS = 10_000  # In an array that is worked on object by object.
 
 CR, LF = b"\r\n"  # As numbers, which `in` looks for ten times as fast.
 NULL = b"null"
@@ -84,6 +86,9 @@ def parse(data: bytes) -> Message:
             message = _decode_message(data)
         else:
             message = _decode_with_headroom(data)
+            if len(message.params or ()) + len(message.result or ()) > MAX_MEMBERS:
+                cause = f"Invalid message: its params or result has over {MAX_MEMBERS} members"
+                raise RpcError(INVALID_REQUEST, cause, None, _id_in(data))
     except msgspec.ValidationError as error:
         raise RpcError(INVALID_REQUEST, f"Invalid message: {error}", None, _id_in(data)) from None
     except RecursionError:
@@ -129,6 +134,14 @@ def field(fields: Fields | None, key: str, kind: type[T]) -> T | None:
         return msgspec.json.decode(raw, type=kind)
     except BAD_JSON:
         return None
+
+
+def objects(fields: Fields, key: str, *, cut: bool = False) -> list[Fields] | None:
+    """Decode an array of objects. If it has too many: None, or with `cut` the first of them."""
+    may_be_long = len(fields.get(key, b"")) > 3 * MAX_OBJECTS
+    if may_be_long and len(items := field(fields, key, list[Raw]) or []) > MAX_OBJECTS:
+        fields = {key: raw(items[:MAX_OBJECTS])} if cut else {}
+    return field(fields, key, list[Fields])
 
 
 def error_code(error: bytes | Raw) -> int | None:

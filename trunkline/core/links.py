@@ -4,9 +4,12 @@ import re
 from urllib.parse import quote
 
 from trunkline.core import revisions, routing, uris
-from trunkline.core.jsonrpc import Fields, field, raw
+from trunkline.core.jsonrpc import Fields, field, objects, raw
 from trunkline.core.routing import Destination
+from trunkline.core.screening import MAX_NAME
 from trunkline.core.view import Shelf, View
+
+MAX_MATCHING = 2_000_000  # A result's blocks, times the bytes of its server's templates.
 
 _is_web = re.compile(r"(?i)https?://").match
 
@@ -21,23 +24,25 @@ def may_stray(view: View, shelf: Shelf) -> bool:
 def respell(view: View, source: Destination, version: str, result: Fields) -> None:
     """Edit a tool's or a prompt's result, then put its content in the client's revision."""
     has_link = b'"resource_link"' in bytes(result.get("content", b""))
-    if has_link and (blocks := field(result, "content", list[Fields])):
-        result["content"] = raw([_respelt(view, source, block) for block in blocks])
-    elif "messages" in result and (messages := field(result, "messages", list[Fields])):
+    if has_link and (blocks := objects(result, "content")):
+        result["content"] = raw([_respelt(view, source, block, len(blocks)) for block in blocks])
+    elif "messages" in result and (messages := objects(result, "messages")):
         for message in messages:
             if block := field(message, "content", Fields):
-                message["content"] = raw(_respelt(view, source, block))
+                message["content"] = raw(_respelt(view, source, block, len(messages)))
         result["messages"] = raw(messages)
     if version < revisions.LINKS_SINCE:
         revisions.degrade(result, version)
 
 
-def _respelt(view: View, source: Destination, block: Fields) -> Fields:
+def _respelt(view: View, source: Destination, block: Fields, among: int) -> Fields:
     shelf = source.shelf
     if field(block, "type", str) != "resource_link" or not (uri := field(block, "uri", str)):
         return block
-    if _is_web(uri) and not (shelf.offer.has_uri(uri) or shelf.offer.could_make(uri)):
-        return block  # The client fetches it by itself.
+    if _is_web(uri) and not shelf.offer.has_uri(uri):
+        work = among * len(shelf.offer.listing.templates)
+        if work > MAX_MATCHING or len(uri) > MAX_NAME or not shelf.offer.could_make(uri):
+            return block  # The client fetches it by itself.
     if shelf.hosted and routing.holders(view, "resources/read", uri) == [shelf]:
         return block
     device = quote(source.target, safe="") if view.by_argument else ""

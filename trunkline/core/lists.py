@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec import Raw
+
 from trunkline.core import builtin, intake, jsonrpc, revisions, uris
 from trunkline.core.jsonrpc import Fields, field, raw
 from trunkline.core.names import TARGET, colon_name, safe_name
@@ -40,14 +42,12 @@ def items(view: View, method: str, modern: bool) -> bytes:
         if method == "tools/list":
             parts = [jsonrpc.encode(tool) for tool in builtin.listed(view)]
             if not builtin.hides_tools(view):
-                parts += [tools for shelf in view.shelves if (tools := _tools(view, shelf, modern))]
+                parts += [_encode_tools(s, _style(view, s, modern)) for s in view.shelves]
         elif method == "prompts/list":
-            parts = [
-                jsonrpc.encode(item) for shelf in view.shelves for item in _prompts(view, shelf)
-            ]
+            parts = [_encode_prompts(shelf, _style(view, shelf, True)) for shelf in view.shelves]
         else:
-            parts = [jsonrpc.encode(item) for item in _resources(view, method)]
-        view.lists[method, modern] = b"[%b]" % b",".join(parts)
+            parts = _resources(view, revisions.LISTS[method][1])
+        view.lists[method, modern] = b"[%b]" % b",".join(filter(None, parts))
     return view.lists[method, modern]
 
 
@@ -66,10 +66,6 @@ def _style(view: View, shelf: Shelf, modern: bool) -> _Style:
         view.by_argument and not shelf.hosted,
         modern,
     )
-
-
-def _tools(view: View, shelf: Shelf, modern: bool) -> bytes:
-    return _encode_tools(shelf, _style(view, shelf, modern))
 
 
 @lru_cache(maxsize=512)
@@ -101,38 +97,54 @@ def _schema(schema: Fields, style: _Style) -> Fields:
     return schema
 
 
-def _prompts(view: View, shelf: Shelf) -> Iterator[Fields]:
-    style = _style(view, shelf, True)
+@lru_cache(maxsize=512)
+def _encode_prompts(shelf: Shelf, style: _Style) -> bytes:
+    prompts = []
     for name, own in shelf.offer.prompts.items() if shelf.role.allows_method("prompts/get") else ():
         prompt = own | {"name": raw(style.name(name))}
         if style.needs_target:
-            prompt["arguments"] = raw([*(field(own, "arguments", list) or ()), _TARGET_ARGUMENT])
-        yield prompt
+            given = field(own, "arguments", list[Raw]) or ()
+            prompt["arguments"] = raw([*given, _TARGET_ARGUMENT])
+        prompts.append(prompt)
+    return jsonrpc.encode(prompts)[1:-1]
 
 
-def _resources(view: View, method: str) -> Iterator[Fields]:
+def _resources(view: View, key: str) -> list[bytes]:
     """A hosted server's URI stays as it is, unless another has it too. A device's says whose."""
-    key = revisions.LISTS[method][1]
-    found = [
-        (shelf, uri, item)
-        for shelf in view.shelves
-        for uri, item in _readable(view, shelf, key)
-        if shelf.role.allows_method("resources/read") and shelf.role.allows_resource(uri)
-    ]
-    uses = Counter(uri for shelf, uri, _ in found if shelf.hosted)
-    for shelf, uri, item in found:
-        if not shelf.hosted and view.by_argument:
-            uri = uris.qualify(shelf.server, uri, uris.DEVICE)
-        elif not view.outlook.server and (not shelf.hosted or uses[uri] > 1 or uris.split(uri)):
+    merged = not view.outlook.server
+    hosted = [(s, *found) for s in view.shelves if s.hosted for found in _readable(s, key, False)]
+    uses = Counter(uri for _, uri, _ in hosted)
+    parts = []
+    for shelf, uri, item in hosted:
+        if merged and (uses[uri] > 1 or uris.split(uri)):
             uri = uris.qualify(shelf.server, uri)
-        yield {name: value for name, value in item.items() if name != "uri"} | {key: raw(uri)}
+        parts.append(_encode_resource(item, key, uri))
+    types = (shelf for shelf in view.shelves if not shelf.hosted)
+    return parts + [_encode_of_type(shelf, key, view.by_argument, merged) for shelf in types]
 
 
-def _readable(view: View, shelf: Shelf, key: str) -> list[tuple[str, Fields]]:
+@lru_cache(maxsize=1024)
+def _encode_of_type(shelf: Shelf, key: str, by_argument: bool, merged: bool) -> bytes:
+    parts = []
+    for uri, item in _readable(shelf, key, by_argument):
+        if by_argument or merged:
+            uri = uris.qualify(shelf.server, uri, uris.DEVICE if by_argument else "")
+        parts.append(_encode_resource(item, key, uri))
+    return b",".join(parts)
+
+
+def _encode_resource(item: Fields, key: str, uri: str) -> bytes:
+    rest = {name: value for name, value in item.items() if name != "uri"}
+    return jsonrpc.encode(rest | {key: raw(uri)})
+
+
+def _readable(shelf: Shelf, key: str, needs_target: bool) -> list[tuple[str, Fields]]:
     resources, templates = list(shelf.offer.resources.items()), list(shelf.offer.templates.items())
-    if view.by_argument and not shelf.hosted:  # Its URI needs the device's id filled in.
+    if needs_target:  # Its URI needs the device's id filled in.
         resources, templates = [], resources + templates
-    return resources if key == "uri" else templates
+    found = resources if key == "uri" else templates
+    may_read = shelf.role.allows_method("resources/read")
+    return [(uri, item) for uri, item in found if may_read and shelf.role.allows_resource(uri)]
 
 
 def restrict(result: Fields, method: str, role: Role) -> None:
@@ -140,5 +152,5 @@ def restrict(result: Fields, method: str, role: Role) -> None:
     member, key = revisions.LISTS[method]
     if member != "prompts":
         allows = role.allows_tool if member == "tools" else role.allows_resource
-        listed = field(result, member, list[Fields]) or []
+        listed = jsonrpc.objects(result, member, cut=True) or []
         result[member] = raw([item for item in listed if allows(field(item, key, str) or "")])

@@ -46,30 +46,36 @@ def _annotated(schema: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tuple[
             yield from _annotated(inner, (*path, key))
 
 
-def argument(params: Fields, path: tuple[str, ...]) -> str | None:
-    """An argument as a header spells it, before encoding. None if it is absent or null."""
-    return _spelt(_value(params, path))
+def values(wanted: Mirrors, params: Fields) -> Iterator[tuple[str, object]]:
+    """Each header's name, with its argument. That is None if it is absent or null."""
+    holders: dict[tuple[str, ...], Fields | None] = {}  # So that each object is read once.
+    for name, path in wanted:
+        holder: Fields | None = params
+        for depth, key in enumerate(("arguments", *path[:-1])):
+            if path[:depth] not in holders:
+                holders[path[:depth]] = field(holder, key, Fields)
+            holder = holders[path[:depth]]
+        yield name, field(holder, path[-1], object)
 
 
-def repeats(header: bytes | None, params: Fields, path: tuple[str, ...]) -> bool:
+def headers(wanted: Mirrors, params: Fields) -> dict[str, str]:
+    """The headers for a call's arguments, before encoding."""
+    found = values(wanted, params)
+    return {f"mcp-param-{name}": _spelt(value) for name, value in found if value is not None}
+
+
+def repeats(header: bytes | None, value: object) -> bool:
     """Whether a header, or its absence, agrees with an argument. As numbers, 42.0 is 42."""
-    value, text = _value(params, path), decode_value(header)
     if value is None:
         return header is None
+    text = decode_value(header)
     if text and type(value) in (int, float):
         text = _NO_FRACTION.sub("", text)
     return text == _spelt(value)
 
 
-def _value(params: Fields, path: tuple[str, ...]) -> object:
-    holder = field(params, "arguments", Fields)
-    for key in path[:-1]:
-        holder = field(holder, key, Fields)
-    return field(holder, path[-1], object)
-
-
-def _spelt(value: object) -> str | None:
-    if value is None or isinstance(value, str):
+def _spelt(value: object) -> str:
+    if isinstance(value, str):
         return value
     if isinstance(value, float) and value.is_integer():
         value = int(value)

@@ -157,7 +157,7 @@ def legacy_tool(tool: Fields) -> Fields:
 
 def degrade(result: Fields, version: str) -> None:
     """Turn content that a client from before 2025-06-18 cannot read into content that it can."""
-    blocks = field(result, "content", list[Fields])
+    blocks = jsonrpc.objects(result, "content")
     if blocks is not None:
         readable = [_readable(block, version) for block in blocks]
         structured = result.get("structuredContent")
@@ -165,12 +165,13 @@ def degrade(result: Fields, version: str) -> None:
             readable.append({"type": raw("text"), "text": raw(bytes(structured).decode())})
         if readable != blocks:
             result["content"] = raw(readable)
-    if messages := field(result, "messages", list[Fields]):
-        for message in messages:
-            block = field(message, "content", Fields)
-            if block and (better := _readable(block, version)) is not block:
-                message["content"] = raw(better)
-                result["messages"] = raw(messages)
+    messages, changed = jsonrpc.objects(result, "messages") or [], False
+    for message in messages:
+        block = field(message, "content", Fields)
+        if block and (better := _readable(block, version)) is not block:
+            message["content"], changed = raw(better), True
+    if changed:
+        result["messages"] = raw(messages)
 
 
 def _readable(block: Fields, version: str) -> Fields:

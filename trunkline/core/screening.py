@@ -71,6 +71,8 @@ def read_meta(encoded: bytes, identity: str, modern: bool) -> tuple[wire.Caller 
 
 
 def _modern_caller(meta: Fields, identity: str) -> wire.Caller:
+    if len(meta.get(revisions.CAPABILITIES_KEY, b"")) > MAX_CAPABILITIES:
+        raise RpcError(INVALID_PARAMS, f"clientCapabilities is over {MAX_CAPABILITIES} bytes")
     version = field(meta, revisions.VERSION_KEY, str)
     capabilities = field(meta, revisions.CAPABILITIES_KEY, dict)
     for key, value in (revisions.VERSION_KEY, version), (revisions.CAPABILITIES_KEY, capabilities):
@@ -81,8 +83,6 @@ def _modern_caller(meta: Fields, identity: str) -> wire.Caller:
         raise RpcError(INVALID_PARAMS, f"logLevel must be one of {revisions.LOG_LEVELS}")
     del meta[revisions.VERSION_KEY]
     declared = bytes(meta.pop(revisions.CAPABILITIES_KEY))
-    if len(declared) > MAX_CAPABILITIES:
-        raise RpcError(INVALID_PARAMS, f"clientCapabilities is over {MAX_CAPABILITIES} bytes")
     client = bytes(meta.pop(revisions.CLIENT_KEY, b""))
     return wire.Caller(identity, "", version or "", declared, client, level or "")
 
@@ -107,9 +107,9 @@ def check_header(headers: dict[bytes, bytes], name: str, expected: str) -> None:
 
 
 def check_mirrors(offer: Offer, tool: str, params: Fields, headers: dict[bytes, bytes]) -> None:
-    for name, path in offer.mirrors.get(tool, ()):
+    for name, value in mirror.values(offer.mirrors.get(tool, []), params):
         found = headers.get(f"mcp-param-{name}".lower().encode())
-        if not mirror.repeats(found, params, path):
+        if not mirror.repeats(found, value):
             raise _mismatch(f"Mcp-Param-{name}", found)
 
 

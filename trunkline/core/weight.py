@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 # Past these a schema is not weighed further: it counts as endless, as a recursive one does.
-MAX_NODES, MAX_DEPTH, MAX_STATES = 20_000, 64, 50_000
+MAX_SIZE, MAX_DEPTH = 5000, 64  # Its nodes and states together; its levels.
+MAX_PATHS = 2_000_000  # Characters. The validator keeps a path for each node.
+CONTENT = 4  # Draft 7 decodes a string's content, which costs as much as so many states.
 BYTES_A_VALUE = 64  # Of text, which count as one more value.
 # Steps for each value: to read it, to compare it with a number (which is done exactly, in
 # decimal), and to compare it with each other value under `uniqueItems` (where hashes collide).
@@ -20,7 +22,7 @@ _UNWEIGHED = frozenset(
 )
 _PLAIN_POINTER = re.compile(r"#(/[\w$.-]+)+", re.ASCII)
 _COUNT = re.compile(r"(?<=(.))\{(\d{1,6})(?:,(\d{0,6}))?\}", re.ASCII | re.DOTALL)
-_UNUSUAL = re.compile(r"\\[pP]|\(\?[^:]")  # Unicode classes, and flags such as `(?i)`.
+_UNUSUAL = re.compile(r"\\[pPc]|\(\?[^:]")  # These, and flags such as `(?i)`, compile slowly.
 
 
 class Heavy(Exception):
@@ -44,10 +46,11 @@ ENDLESS = Weight(inf, inf)
 
 
 def weigh(root: dict[str, Any]) -> Weight:
-    nodes = numbers = uniques = 0
+    nodes = numbers = uniques = path = 0
     states, refers, rebases = 0.0, False, False
     level: list[Any] = [root]
     for _ in range(MAX_DEPTH):
+        longest = 0
         for part in level:
             nodes += 1
             if type(part) is str:
@@ -59,16 +62,20 @@ def weigh(root: dict[str, Any]) -> Weight:
             elif type(part) is dict:
                 if not _UNWEIGHED.isdisjoint(part) or not _refers_plainly(root, part):
                     return ENDLESS
+                ids = [part[key] for key in ("$id", "id") if type(part.get(key)) is str]
+                longest = max(longest, 0, *map(len, [*part, *ids]))
                 nodes += sum(map(len, part)) // BYTES_A_VALUE
                 states += sum(map(_states, _patterns(part)))
+                states += CONTENT * ("contentEncoding" in part or "contentMediaType" in part)
                 uniques += "uniqueItems" in part
                 refers |= "$ref" in part
-                rebases |= part is not root and str in (type(part.get("$id")), type(part.get("id")))
-            if nodes > MAX_NODES or states > MAX_STATES or (refers and rebases):
+                rebases |= bool(ids) and part is not root
+            if nodes + states > MAX_SIZE or (refers and rebases):
                 return ENDLESS
+        path += longest
         inner = (item for part in level for item in _leads_to(root, part))
-        if not (level := list(islice(inner, MAX_NODES))):
-            return Weight(nodes, states, numbers, uniques)
+        if not (level := list(islice(inner, MAX_SIZE))):
+            return Weight(nodes, states, numbers, uniques) if path * nodes < MAX_PATHS else ENDLESS
     return ENDLESS
 
 

@@ -111,7 +111,7 @@ def _read(written: bytearray) -> object:
     try:
         return pickle.loads(written)
     except (EOFError, pickle.UnpicklingError):
-        return Unfinished(f"it needs over {CPU_SECONDS} s, or too much memory")
+        return Unfinished(f"it ran out of time ({CPU_SECONDS} s), memory or stack, or was killed")
 
 
 def _serve(work: Callable[[], object], pipe: int) -> NoReturn:
@@ -130,6 +130,8 @@ def _serve(work: Callable[[], object], pipe: int) -> NoReturn:
             result = work()
         except ValueError as error:
             result = error
+        except Exception as error:
+            result = Unfinished(f"it raised {type(error).__name__}")
         with open(pipe, "wb", closefd=False) as file:
             pickle.dump(result, file)
     finally:

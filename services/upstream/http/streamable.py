@@ -69,11 +69,9 @@ class StreamableInstance(HttpInstance):
         elif call.method.startswith("tasks/"):
             headers["mcp-name"] = field(jsonrpc.decode_fields(call.params), "taskId", str) or ""
         listing = self.slot.listing or self.slot.pool.listing
-        if call.method == "tools/call" and listing:
-            for name, path in _mirrors(listing.tools).get(call.name, ()):
-                value = mirror.argument(jsonrpc.decode_fields(call.params), path)
-                if value is not None:
-                    headers[f"mcp-param-{name}"] = value
+        is_call = call.method == "tools/call"
+        if is_call and listing and (wanted := _mirrors(listing.tools).get(call.name)):
+            headers |= mirror.headers(wanted, jsonrpc.decode_fields(call.params))
         lines = [f"{name}: {mirror.encode_value(value)}\r\n" for name, value in headers.items()]
         return self._post + "".join(lines).encode()
 

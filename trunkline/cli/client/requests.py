@@ -38,9 +38,7 @@ def headers_for(version: str, method: str, params: Fields, mirrors: Mirrors) -> 
     headers = {"mcp-protocol-version": version, "mcp-method": method}
     if method in revisions.MAY_NEED_INPUT:
         headers["mcp-name"] = field(params, revisions.NAMED_BY[method], str) or ""
-    for name, path in mirrors:
-        if (value := mirror.argument(params, path)) is not None:
-            headers[f"mcp-param-{name}"] = value
+    headers |= mirror.headers(mirrors, params)
     return {name: mirror.encode_value(value) for name, value in headers.items()}
 
 

@@ -9,9 +9,9 @@ from msgspec import Raw
 
 from trunkline.core import jsonrpc, topics, vouch
 from trunkline.core.audit import Line
-from trunkline.core.gate import acl, messages, packets
+from trunkline.core.gate import acl, announcement, messages, packets
 from trunkline.core.gate.guard import UNDECLARED, Diverted, Guard, Route, read_topic, signature
-from trunkline.core.gate.messages import Checked, Denied, Presence
+from trunkline.core.gate.messages import Checked, Denied
 from trunkline.core.gate.packets import Properties, Publish
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
@@ -249,10 +249,9 @@ class ClientGuard(Guard):
 
     def _filter_presence(self, message: Publish, topic: Topic) -> None:
         if message.payload:
-            presence = Presence(message.payload, topic.name)
-            self.site.hear(topic, presence.roles)
-            messages.confine(presence.meta, self._role(topic, presence.roles))
-            message.payload = presence.write()
+            said = announcement.read(message.payload, topic.name)
+            self.site.hear(topic, said.roles)
+            message.payload = announcement.written(said, self._role(topic, said.roles))
         elif topic.name not in dict(self.grant.roles or ()):
             self._role(topic, ())
         if topics.COMPONENT_TYPE.encode() not in message.properties:  # Erlang clients need it.

@@ -3,12 +3,13 @@
 from contextlib import suppress
 
 from trunkline.core import topics
-from trunkline.core.gate import acl, packets
+from trunkline.core.gate import acl, announcement, packets
 from trunkline.core.gate.guard import UNDECLARED, Guard, Route, read_topic
-from trunkline.core.gate.messages import Denied, Presence
+from trunkline.core.gate.messages import Denied
 from trunkline.core.gate.packets import Properties, Publish, Reason, Refusal
 from trunkline.core.gate.site import Caller, Site
 from trunkline.core.grant import Grant
+from trunkline.core.roles import UNRESTRICTED
 from trunkline.core.topics import Kind, Topic
 
 SERVER_NAME = "MCP-SERVER-NAME"
@@ -138,18 +139,23 @@ class DeviceGuard(Guard):
             message.properties += packets.write_properties([stamp])
             self.site.hear(topic, ())
             with suppress(Denied):  # The connector says what is wrong with it; no client gets it.
-                presence = Presence(message.payload, topic.name)
-                message.payload = presence.write()
-                self.site.hear(topic, presence.roles)
+                said = announcement.read(message.payload, topic.name)
+                message.payload = said.write(UNRESTRICTED)
+                self.site.hear(topic, said.roles)
 
     def _must_see(self, route: Route) -> bool:
         return route.topic.kind is Kind.CONTROL
 
     def _filter(self, message: Publish, route: Route) -> bool:
-        if not self._hears_all:
-            for key, value in packets.read_properties(message.properties):
-                if key == packets.USER_PROPERTY:
-                    name, cid = packets.read_user_property(value)
-                    if name == topics.CLIENT_ID and not cid.startswith(topics.OWN_ID_PREFIX):
-                        self._greeted = (*self._greeted[1 - MAX_GREETED :], cid)
+        if self._hears_all:
+            return False
+        try:
+            properties = packets.read_properties(message.properties)
+        except Refusal as refusal:  # Its sender's fault, which must not end this connection.
+            raise Denied(refusal.cause) from None
+        for key, value in properties:
+            if key == packets.USER_PROPERTY:
+                name, cid = packets.read_user_property(value)
+                if name == topics.CLIENT_ID and not cid.startswith(topics.OWN_ID_PREFIX):
+                    self._greeted = (*self._greeted[1 - MAX_GREETED :], cid)
         return False

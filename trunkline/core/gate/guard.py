@@ -14,6 +14,7 @@ from trunkline.core.grant import Grant
 from trunkline.core.topics import Kind, Topic
 
 MAX_ROUTES = 256  # Verdicts remembered for one connection, in each direction.
+MAX_SENT_PROPERTIES = 256  # Well under what the receiver's side reads, for the expiry.
 # On the messages of a device whose CONNECT had no component type, for its client's guard, which may
 # be on another node. That is how the Erlang SDK shows when it has agreed to the client's revision.
 UNDECLARED = packets.write_properties([packets.user_property("TRUNKLINE-UNDECLARED", "1")])
@@ -228,6 +229,8 @@ class Guard(ABC):
                 if name.upper().startswith(_SET_BY_THE_GATE):
                     continue
             kept.append((key, value))
+        if len(kept) > MAX_SENT_PROPERTIES:
+            raise Denied(f"the message has over {MAX_SENT_PROPERTIES} properties")
         return packets.write_properties(kept)
 
 

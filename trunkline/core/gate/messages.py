@@ -3,7 +3,7 @@
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from trunkline.core import jsonrpc, presence
+from trunkline.core import jsonrpc
 from trunkline.core.jsonrpc import ABSENT, Fields
 from trunkline.core.presence import DISCONNECTED
 from trunkline.core.roles import Role
@@ -21,7 +21,6 @@ _CHECKED_PARAMS = frozenset(("name", "uri", "ref", "arguments", "_meta"))
 _LISTS = ("tools", "name"), ("resources", "uri"), ("resourceTemplates", "uriTemplate")
 
 _decode_text = msgspec.json.Decoder(str).decode
-_decode_items = msgspec.json.Decoder(list[Fields]).decode
 
 
 class Denied(Exception):
@@ -102,6 +101,8 @@ def read(payload: bytes) -> Checked:
 
 def _refuse_lookalikes(params: Fields) -> None:
     """C parsers end a key at a null character, and many parsers ignore its case."""
+    if len(params) > jsonrpc.MAX_MEMBERS:
+        raise Denied(f"its params has over {jsonrpc.MAX_MEMBERS} members")
     for key in params.keys() - _CHECKED_PARAMS:
         if (meant := key.partition("\0")[0].casefold()) in _CHECKED_PARAMS:
             raise Denied(f"the message has a key that a device could take for {meant!r}")
@@ -150,10 +151,7 @@ def confine(fields: Fields, role: Role) -> bool:
     for member, key in _LISTS:
         allowed = role.tools if member == "tools" else role.resources
         if allowed is not None and member in fields:
-            try:
-                items = _decode_items(fields[member])
-            except jsonrpc.BAD_JSON:
-                items = []
+            items = jsonrpc.objects(fields, member, cut=True) or []
             kept = [item for item in items if jsonrpc.field(item, key, str) in allowed]
             fields[member], found = jsonrpc.raw(kept), True
     return found
@@ -161,31 +159,3 @@ def confine(fields: Fields, role: Role) -> bool:
 
 def replace_member(payload: bytes, key: str, value: object) -> bytes:
     return jsonrpc.encode({**jsonrpc.decode_fields(payload), key: value})
-
-
-class Presence:
-    """A server's announcement, with the members that stock clients cannot do without."""
-
-    def __init__(self, payload: bytes, name: str) -> None:
-        """Raises Denied if it is malformed."""
-        try:
-            self._fields = jsonrpc.decode_fields(payload.decode())
-            self._params = jsonrpc.decode_fields(_member(self._fields, "params", b"{}"))
-            self.meta = jsonrpc.decode_fields(_member(self._params, "meta", b"{}"))
-            description = _decode_text(_member(self._params, "description", b'""'))
-        except jsonrpc.BAD_JSON as error:
-            raise Denied(f"the presence message is malformed ({error})") from None
-        rbac = bytes(self.meta.get("rbac", b""))
-        if len(rbac) > presence.MAX_RBAC:
-            raise Denied(f"the presence message's rbac is over {presence.MAX_RBAC >> 10} KiB")
-        self.roles = presence.roles(rbac)
-        # Some clients take the name from here, so it must be the topic's.
-        self._completed = {"server_name": name, "description": description, "meta": self.meta}
-
-    def write(self) -> bytes:
-        return jsonrpc.encode({**self._fields, "params": {**self._params, **self._completed}})
-
-
-def _member(fields: Fields, key: str, default: bytes) -> Raw | bytes:
-    value = fields.get(key)
-    return default if value is None or bytes(value) == jsonrpc.NULL else value

@@ -26,6 +26,8 @@ _WIDTHS = (
     | dict.fromkeys((0x02, 0x11, 0x18, 0x27), 4)
 )
 
+MAX_PROPERTIES = 1024  # Of one packet.
+
 Frame = tuple[bytes, int]  # A whole packet, and where its body starts.
 Properties = list[tuple[int, bytes]]  # Identifiers, with their values still encoded.
 
@@ -194,8 +196,11 @@ def block(encoded_properties: bytes) -> bytes:
 
 
 def read_properties(data: bytes) -> Properties:
-    reader, found = Reader(data), []
+    reader = Reader(data)
+    found: Properties = []
     while reader.more:
+        if len(found) == MAX_PROPERTIES:
+            raise Refusal(Reason.QUOTA_EXCEEDED, f"a packet has over {MAX_PROPERTIES} properties")
         key = reader.number(1)
         if key == USER_PROPERTY:
             value = sized(reader.sized()) + sized(reader.sized())

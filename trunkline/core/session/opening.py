@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # Some legacy servers ignore `server/discover`. A slow starter looks the same, so after this long
 # the next era is tried as well, and the first to succeed stands.
 PATIENCE = 2.0
+MAX_HELLO = 256 * 1024
 
 
 class Opening:
@@ -74,6 +75,8 @@ def _read(era: Era, reply: wire.Reply | wire.Failed) -> tuple[str, Fields]:
         raise ValueError(reply.reason)
     if reply.status == wire.Status.ERROR:
         raise ValueError(f"It refused the handshake: {reply.body[:300].decode(errors='replace')}")
+    if len(reply.body) > MAX_HELLO:
+        raise ValueError(f"Its answer to the handshake is over {MAX_HELLO >> 10} KiB.")
     result = jsonrpc.decode_fields(reply.body)
     if era == "modern":
         offered = field(result, "supportedVersions", list[str]) or []

@@ -44,7 +44,7 @@ class Busy(NotSent):
 
 
 class Postponed(Exception):
-    """Raised by `Session.prepare`, once `can_send` is false. The call stays first in line."""
+    """Raised by `Session.prepare`, once the call `is_held`. It waits again, first in line."""
 
 
 class Session(ABC):
@@ -101,6 +101,13 @@ class Session(ABC):
     def prepare(self, call: wire.Call) -> bytes:
         """The params to send, without `_meta`. May raise NotSent or Postponed."""
         return call.params
+
+    def is_held(self, job: Job) -> bool:
+        """Whether a waiting call must let others pass. Call `flush` when that ends."""
+        return False
+
+    def on_unsent(self, job: Job) -> None:  # noqa: B027
+        """A call has left without being with the server."""
 
     def recall(self, wire_id: bytes) -> None:
         """Tell the server to stop work on a request."""
@@ -167,10 +174,14 @@ class Session(ABC):
 
     def flush(self) -> None:
         """Send the waiting calls that the transport can take now."""
-        while self._waiting and self.ready and self.can_send():
-            job = self._waiting.pop(0)
-            self._waiting_bytes -= len(job.call.params)
-            self.send(job)
+        place = 0
+        while place < len(self._waiting) and self.ready and self.can_send():
+            if self.is_held(job := self._waiting[place]):
+                place += 1
+            else:
+                del self._waiting[place]
+                self._waiting_bytes -= len(job.call.params)
+                self.send(job)
 
     def receive(self, data: bytes, cause: bytes = b"") -> None:
         """Take one message from the server; raises RpcError if it is not JSON-RPC.
@@ -278,9 +289,11 @@ class Session(ABC):
         if job.wire_id:
             del self.running[job.wire_id]
             job.wire_id = b""
-        elif job in self._waiting:
-            self._waiting.remove(job)
-            self._waiting_bytes -= len(job.call.params)
+        else:
+            if job in self._waiting:
+                self._waiting.remove(job)
+                self._waiting_bytes -= len(job.call.params)
+            self.on_unsent(job)
         if job.inputs is not None:
             job.inputs.abandon()
         if job.sent and job.call.request_id:

@@ -21,15 +21,23 @@ Items = dict[str, list[Raw]]  # By list method.
 
 
 def make_listing(
-    hello: Fields, items: Items, check_tool: intake.Check = intake.check_tool
+    hello: Fields,
+    items: Items,
+    check_tool: intake.Check = intake.check_tool,
+    limit: int = intake.MAX_ITEMS,
 ) -> Listing:
     notes: list[str] = []
+
+    def admit(method: str, kind: str, check: intake.Check | None = None) -> bytes:
+        key = revisions.LISTS[method][1]
+        return intake.admit(items.get(method, []), kind, key, notes, check, limit)
+
     return Listing(
         jsonrpc.one_line(jsonrpc.encode(hello)),
-        intake.admit(items.get("tools/list", []), "tool", "name", notes, check_tool),
-        intake.admit(items.get("prompts/list", []), "prompt", "name", notes),
-        intake.admit(items.get("resources/list", []), "resource", "uri", notes),
-        intake.admit(items.get("resources/templates/list", []), "template", "uriTemplate", notes),
+        admit("tools/list", "tool", check_tool),
+        admit("prompts/list", "prompt"),
+        admit("resources/list", "resource"),
+        admit("resources/templates/list", "template"),
         tuple(notes),
     )
 
@@ -42,9 +50,10 @@ class Survey:
         session: Session,
         done: Callable[[Items, str], object],
         methods: list[str] | None = None,
+        max_bytes: int = MAX_BYTES,
     ) -> None:
         """By default, asks for the lists that the server's capabilities declare."""
-        self._session, self._done = session, done
+        self._session, self._done, self._max_bytes = session, done, max_bytes
         if methods is None:
             declared = session.capabilities or {"tools": {}}
             methods = [name for name in revisions.LISTS if name.split("/")[0] in declared]
@@ -67,6 +76,8 @@ class Survey:
             problem = reply.reason
         elif reply.status == wire.Status.ERROR:
             problem = reply.body[:300].decode(errors="replace")
+        elif self._bytes + len(reply.body) > self._max_bytes:
+            problem = f"it goes on past {self._max_bytes >> 20} MiB"
         else:
             page = jsonrpc.decode_fields(reply.body)
             found = field(page, revisions.LISTS[method][0], list[Raw])
@@ -79,8 +90,8 @@ class Survey:
                 cursor = None
             self._items.setdefault(method, []).extend(found or ())
             problem = "the reply holds no list" if found is None else ""
-            if cursor in self._cursors or self._pages > MAX_PAGES or self._bytes > MAX_BYTES:
-                problem = f"it goes on past {MAX_PAGES} pages or {MAX_BYTES >> 20} MiB, or loops"
+            if cursor in self._cursors or self._pages > MAX_PAGES:
+                problem = f"it goes on past {MAX_PAGES} pages, or loops"
         if self._session.closed or (problem and method == "tools/list"):
             self._done(self._items, f"{method} failed: {problem}")
         elif cursor is not None and not problem:

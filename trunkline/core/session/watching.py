@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 from trunkline.core import jsonrpc, wire
 from trunkline.core.jsonrpc import Fields, RpcError, field
 from trunkline.core.revisions import MODERN
+from trunkline.core.screening import MAX_NAME
 from trunkline.core.session.desk import Edge, Job, Local
 
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
 
 RELISTEN_DELAY = 2.0
+MAX_EXTRAS = 1024  # Bytes of an update besides its URI. They are read again for each subscriber.
 
 
 class Watching:
@@ -97,6 +99,10 @@ class Watching:
 
     def on_updated(self, params: Fields) -> None:
         session, uri = self._session, field(params, "uri", str) or ""
+        if len(uri) > MAX_NAME:
+            return
+        if len(jsonrpc.encode(params)) - len(params.get("uri", b"")) > MAX_EXTRAS:
+            params = {}
         audiences: dict[str, list[str]] = defaultdict(list)
         for watched, subscribers in self.uris.items():
             if uri == watched or uri.startswith(watched.removesuffix("/") + "/"):

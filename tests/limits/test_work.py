@@ -1,0 +1,138 @@
+"""Input that is small for the work it could cause, or is made of very many parts."""
+
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from trunkline.core import builtin, jsonrpc, links, lists, mirror, revisions, routing, wire
+from trunkline.core.catalogue import Catalogue, device_key, listing_key
+from trunkline.core.entries import Device
+from trunkline.core.gate import announcement, messages, packets
+from trunkline.core.gate.messages import Denied
+from trunkline.core.grant import EVERYTHING
+from trunkline.core.jsonrpc import encode, raw
+from trunkline.core.roles import Role
+from trunkline.core.session.watching import Watching
+from trunkline.core.settings import Settings
+from trunkline.core.view import Outlook, View
+from trunkline.services.connector.listings import Source, admit
+
+
+def wide(count):
+    return dict.fromkeys(map(str, range(count)))
+
+
+def view_of(offered):
+    """Of one device, `d`, of type `t`."""
+    listing = admit(Source(tuple((method, encode(items)) for method, items in offered.items())))
+    digest, catalogue = listing.digest(), Catalogue(Settings())
+    entries = {listing_key(digest): listing, device_key("d", "t"): Device("d", "t", digest)}
+    catalogue.apply(wire.Update("node/connector", True, entries))
+    return again(catalogue)
+
+
+def again(catalogue):
+    return View(catalogue, Settings(), Outlook(EVERYTHING, None, None, None))
+
+
+def test_the_members_of_params_and_of_a_result_are_bounded():
+    assert jsonrpc.parse(jsonrpc.request(b"1", "x", encode(wide(1024))))
+    assert messages.read(jsonrpc.request(b"1", "x", encode(wide(1024))))
+    request = jsonrpc.request(b"1", "x", encode(wide(1025)))
+    for message in request, jsonrpc.response(b"1", encode(wide(1025))):
+        with pytest.raises(jsonrpc.RpcError, match="over 1024 members") as caught:
+            jsonrpc.parse(message)
+        assert caught.value.request_id == b"1"
+    with pytest.raises(Denied, match="over 1024 members"):
+        messages.read(request)
+
+
+def test_a_packet_s_properties_are_bounded():
+    one = packets.write_properties([packets.user_property("", "")])
+    assert len(packets.read_properties(one * 1024)) == 1024
+    with pytest.raises(packets.Refusal, match="over 1024 properties"):
+        packets.read_properties(one * 1025)
+
+
+def test_mirrored_arguments_are_read_once(monkeypatch):
+    read, field = [], mirror.field
+    monkeypatch.setattr(mirror, "field", lambda *args: read.append(args[1]) or field(*args))
+    wanted = [(f"h{n}", ("in", f"p{n}")) for n in range(100)] + [("top", ("arguments",))]
+    params = {"arguments": raw({"in": {"p7": 7}, "arguments": "x"})}
+    assert mirror.headers(wanted, params) == {"mcp-param-h7": "7", "mcp-param-top": "x"}
+    assert read.count("in") == 1 and read.count("arguments") == 2
+
+
+@pytest.mark.parametrize(("count", "kind"), [(10_000, "text"), (10_001, "resource_link")])
+def test_content_of_too_many_blocks_passes_as_it_is(count, kind):
+    block = {"type": "resource_link", "uri": "x:a"}
+    result = {"content": raw([block] * count), "messages": raw([{"content": block}] * count)}
+    revisions.degrade(result, "2025-03-26")
+    result = jsonrpc.decode(encode(result))
+    assert result["content"][-1]["type"] == result["messages"][-1]["content"]["type"] == kind
+
+
+def test_a_list_of_too_many_items_is_cut_and_still_confined():
+    result = {"tools": raw([{"name": "open"}, {"name": "secret"}] * 6000)}
+    assert messages.confine(result, Role("guest", tools=frozenset({"open"})))
+    assert jsonrpc.decode(result["tools"]) == [{"name": "open"}] * 5000
+
+
+@pytest.mark.parametrize(("count", "uri"), [(10, "trunkline://t/d/http://a/7"), (99, "http://a/7")])
+def test_matching_web_links_against_templates_is_bounded(count, uri):
+    templates = [{"name": "n", "uriTemplate": f"http://a/{n}{{x}}"} for n in range(1000)]
+    view = view_of({"resources/templates/list": templates})
+    result = {"content": raw([{"type": "resource_link", "uri": "http://a/7"}] * count)}
+    links.respell(view, routing.Destination(view.shelf("t"), "d", ""), "2025-11-25", result)
+    assert {block["uri"] for block in jsonrpc.decode(result["content"])} == {uri}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"meta": wide(17)}, "at most 16"),
+        ({"text": "d " * 17}, "at most 16"),
+        ({"meta": {"a": "x" * 2**16}}, "over 64 KiB"),
+    ],
+)
+def test_a_search_for_devices_is_bounded(arguments, cause):
+    view = view_of({})
+    assert builtin.find_devices(view, encode({"meta": wide(16), "text": "d " * 16}))["devices"]
+    with pytest.raises(msgspec.ValidationError, match=cause):
+        builtin.find_devices(view, encode(arguments))
+
+
+def test_a_device_s_other_lists_are_cut_and_encoded_once(monkeypatch):
+    many = [{"name": f"n{n}", "uri": f"x:{n}"} for n in range(1025)]
+    view = view_of({"prompts/list": many, "resources/list": many})
+    assert "only the first 1024 prompts are listed" in view.shelf("t").offer.listing.notes
+    first = [lists.items(view, method, False) for method in revisions.LISTS]
+    assert [len(jsonrpc.decode(items)) for items in first[1:]] == [1024, 0, 1024]
+    monkeypatch.setattr(lists, "raw", pytest.fail)
+    assert [lists.items(again(view.catalogue), m, False) for m in revisions.LISTS] == first
+
+
+@pytest.mark.parametrize(("size", "kept"), [(900, {"uri", "title"}), (1100, {"uri"})])
+def test_an_update_with_large_extras_is_passed_on_without_them(size, kept):
+    desk = SimpleNamespace(broadcast=(events := []).append)
+    watching = Watching(SimpleNamespace(server="t", target="d", desk=desk))
+    watching.uris["x:a"] = {"session": "x:a"}
+    watching.on_updated({"uri": raw("x:a"), "title": raw("t" * size)})
+    assert [jsonrpc.decode(event.params).keys() for event in events] == [kept]
+
+
+def test_the_gate_reads_a_presence_once_for_all_clients(monkeypatch):
+    def presence(**meta):
+        return jsonrpc.notification("notifications/server/online", encode({"meta": meta}))
+
+    guest = Role("guest", tools=frozenset({"open"}))
+    usual, crowded = presence(tools=[{"name": "open"}, {"name": "secret"}]), presence(**wide(5000))
+    for _ in range(2):
+        assert b"secret" not in announcement.written(announcement.read(usual, "t"), guest)
+        assert b"secret" in announcement.written(announcement.read(usual, "t"), Role("all"))
+        with pytest.raises(Denied, match="over 4096 members"):
+            announcement.read(crowded, "t")
+        monkeypatch.setattr(jsonrpc, "decode_fields", pytest.fail)
+    with pytest.raises(Denied, match="over 2 MiB"):
+        announcement.read(presence(a="x" * 2**21), "t")
