@@ -243,6 +243,7 @@ class Fleet(Owner):
 
     def _on_unusable(self, record: Record, error: ValueError) -> None:
         if isinstance(error, Unfinished):  # The fault may have been this machine's.
+            record.tools = b""
             self._try_later(record, f"It cannot be served: {error}.")
         else:
             self.arrivals.refuse(record.key, str(error))

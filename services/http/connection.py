@@ -174,6 +174,8 @@ class Connection:
         self._url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
+        if self._arriving:  # Trailers go nowhere.
+            return
         name, headers = name.lower(), self._headers
         value = value.rstrip(b" \t")
         headers[name] = headers[name] + b", " + value if name in headers else value
@@ -181,7 +183,7 @@ class Connection:
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
         request = self._arriving = Request(parser.get_method(), self._url, headers)
-        self._url, self._headers = b"", {}  # Trailers go nowhere.
+        self._url, self._headers = b"", {}
         self._chunked = parser.get_http_version() == "1.1"
         request.keep_alive = self._chunked and parser.should_keep_alive()
         if self._fed > MAX_HEAD and (
@@ -216,8 +218,6 @@ class Connection:
         request.body = b"".join(self._parts)
         self._drop_upload()
         self._fed = 0
-        if self._headers:
-            self._headers = {}
         if self.request is None and self._queue is None and not self.stream.backlog:
             self.request, self._serving = request, True
         else:

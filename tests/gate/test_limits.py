@@ -57,6 +57,14 @@ def test_a_bad_packet_ends_its_own_connection_only(peers, tree, data, reason):
     assert bystander.received() == []
 
 
+def test_a_message_with_too_many_properties_is_denied(peers):
+    device, client = peers.device("d9", "lab/arm"), peers("c9", "client")
+    for number, count in enumerate((300, 250)):
+        hello = request("initialize", number + 1)
+        client.publish("$mcp-server/d9/lab/arm", hello, pairs={f"{n}": "" for n in range(count)})
+    assert device.next_json()["id"] == 2
+
+
 def test_what_follows_connect_waits_for_the_verdict(peers, tree):
     listener = peers("listener")
     listener.subscribe("news")

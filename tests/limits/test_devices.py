@@ -110,8 +110,8 @@ def test_every_kind_of_list_is_followed_to_its_last_page(tree, ann, method, key)
 
 
 def test_a_handshake_of_great_size_is_refused(tree):
-    with Puppet(tree.mqtt_port, "wordy", "wordy", announce=False, instructions="x" * 2**18):
-        assert "over 256 KiB" in eventually(lambda: devices(tree)["wordy"]["problem"])
+    with Puppet(tree.mqtt_port, "wordy", "wordy", announce=False, instructions="x" * 2**20):
+        assert "over 1 MiB" in eventually(lambda: devices(tree)["wordy"]["problem"])
 
 
 def test_a_list_without_end_is_given_up(tree):

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.harness import MODERN, eventually
-from tests.limits.parts import memory, request, response, send, tool_call
+from tests.limits.parts import MIB, memory, request, response, send, tool_call
 from tests.upstream.kit import Caller
 
 
@@ -93,3 +93,12 @@ def test_the_time_to_send_a_request(tree, ann):
             link.settimeout(20)
         assert response(head).status == response(upload).status == 408
         assert mute.recv(1) == b""
+
+
+def test_repeated_trailers_are_not_gathered(tree, ann):
+    """Joining them would copy the first for each of the others, until the watchdog struck."""
+    ping = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}).encode() + b" " * 4 * MIB
+    head = request(ann, b"").replace(b"Content-Length: 0", b"Transfer-Encoding: chunked")
+    trailers = b"a:%b\r\n%b" % (b"v" * 4 * MIB, b"a:b\r\n" * 100_000)
+    with send(tree, b"%b%x\r\n%b\r\n0\r\n%b\r\n" % (head, len(ping), ping, trailers)) as link:
+        assert response(link).status == 200

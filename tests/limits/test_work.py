@@ -113,6 +113,14 @@ def test_a_device_s_other_lists_are_cut_and_encoded_once(monkeypatch):
     assert [lists.items(again(view.catalogue), m, False) for m in revisions.LISTS] == first
 
 
+def test_encoded_lists_go_with_the_last_device_of_their_type():
+    view = view_of({"tools/list": [{"name": "on"}]})
+    offer = view.shelf("t").offer
+    assert b"t__on" in lists.items(view, "tools/list", False) and offer.presented
+    view.catalogue.apply(wire.Update("node/connector", False, {device_key("d", "t"): None}))
+    assert not offer.presented
+
+
 @pytest.mark.parametrize(("size", "kept"), [(900, {"uri", "title"}), (1100, {"uri"})])
 def test_an_update_with_large_extras_is_passed_on_without_them(size, kept):
     desk = SimpleNamespace(broadcast=(events := []).append)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -34,6 +34,7 @@ class Offer:
 
     def __init__(self, listing: Listing) -> None:
         self.listing = listing
+        self.presented: dict[str, dict[object, Any]] = {}  # By server name: see lists.py.
 
     @cached_property
     def hello(self) -> Fields:
@@ -188,6 +189,8 @@ class Catalogue:
         if not self._users[use]:
             del self._users[use]
             self._unrouted.discard(use)
+            if offer := self.offers.get(use[1]):
+                offer.presented.pop(use[0], None)
             self._retired += 1
             if self._retired > len(self._users) + 100:
                 self._forget_routes()

@@ -1,9 +1,8 @@
 """The lists of tools, prompts and resources that a view gives."""
 
 from collections import Counter
-from collections.abc import Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from msgspec import Raw
 
@@ -12,6 +11,11 @@ from trunkline.core.jsonrpc import Fields, field, raw
 from trunkline.core.names import TARGET, colon_name, safe_name
 from trunkline.core.roles import Role
 from trunkline.core.view import Shelf, View
+
+MAX_KEPT = 64  # Ways in which one server's lists have been presented.
+
+T = TypeVar("T")
+How = TypeVarTuple("How")
 
 _TARGET_HELP = "The id of the device. find_devices lists them."
 _TARGET_SCHEMA = raw({"type": "string", "description": _TARGET_HELP})
@@ -68,13 +72,26 @@ def _style(view: View, shelf: Shelf, modern: bool) -> _Style:
     )
 
 
-@lru_cache(maxsize=512)
+def _kept(present: Callable[[Shelf, *How], T]) -> Callable[[Shelf, *How], T]:
+    """Keep results as long as the offer, so that a device coming or going encodes no list again."""
+
+    def remembered(shelf: Shelf, *how: *How) -> T:
+        kept: dict[object, T] = shelf.offer.presented.setdefault(shelf.server, {})
+        if (key := (present, shelf.role, how)) not in kept:
+            if len(kept) >= MAX_KEPT:
+                kept.clear()
+            kept[key] = present(shelf, *how)
+        return kept[key]
+
+    return remembered
+
+
+@_kept
 def _encode_tools(shelf: Shelf, style: _Style) -> bytes:
-    """Outlives the view, so that a device coming or going does not encode every list again."""
     return jsonrpc.encode(_present_tools(shelf, style))[1:-1]
 
 
-@lru_cache(maxsize=512)
+@_kept
 def _present_tools(shelf: Shelf, style: _Style) -> list[Fields]:
     tools = []
     for name, own in shelf.offer.tools.items():
@@ -97,7 +114,7 @@ def _schema(schema: Fields, style: _Style) -> Fields:
     return schema
 
 
-@lru_cache(maxsize=512)
+@_kept
 def _encode_prompts(shelf: Shelf, style: _Style) -> bytes:
     prompts = []
     for name, own in shelf.offer.prompts.items() if shelf.role.allows_method("prompts/get") else ():
@@ -123,7 +140,7 @@ def _resources(view: View, key: str) -> list[bytes]:
     return parts + [_encode_of_type(shelf, key, view.by_argument, merged) for shelf in types]
 
 
-@lru_cache(maxsize=1024)
+@_kept
 def _encode_of_type(shelf: Shelf, key: str, by_argument: bool, merged: bool) -> bytes:
     parts = []
     for uri, item in _readable(shelf, key, by_argument):

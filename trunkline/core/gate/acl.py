@@ -37,10 +37,10 @@ def parse_filter(text: str) -> Topic | None:
 
     None unless it is confined to one kind of topic.
     """
-    levels = text.split("/")
-    if any(len(level) > 1 and ("+" in level or "#" in level) for level in levels):
+    if not topics.is_server_name(text.replace("+", "x").replace("#", "x")):
         return None
-    if "#" in levels[:-1] or not topics.is_server_name(text.replace("+", "x").replace("#", "x")):
+    levels = text.split("/")
+    if "#" in levels[:-1] or any(len(each) > 1 and {"+", "#"} & set(each) for each in levels):
         return None
     match levels:
         case ["$mcp-client", "presence" | "capability" as word, cid]:

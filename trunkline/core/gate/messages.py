@@ -2,6 +2,7 @@
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec.structs import asdict
 
 from trunkline.core import jsonrpc
 from trunkline.core.jsonrpc import ABSENT, Fields
@@ -130,18 +131,31 @@ def authorize(message: Checked, role: Role) -> None:
         raise Denied(f"the role {role.name!r} does not allow {message.subject[:100] or method!r}")
 
 
+class _Outline(Struct):
+    """What `describe` reads of a message, or of its params. Skipping the rest costs little."""
+
+    id: Raw = ABSENT
+    method: Raw = ABSENT
+    params: Raw = ABSENT
+    result: Raw = ABSENT
+    error: Raw = ABSENT
+    name: Raw = ABSENT
+    uri: Raw = ABSENT
+
+
 def describe(payload: bytes) -> tuple[bytes | None, str, str]:
     """The id to answer, the method and the subject of any payload, as far as they can be told."""
     try:
-        fields = jsonrpc.decode_fields(payload.decode())
+        message = msgspec.json.decode(payload.decode(), type=_Outline)
     except jsonrpc.BAD_JSON:
         return jsonrpc.NULL, "", ""
+    fields = asdict(message)
     method = jsonrpc.field(fields, "method", str) or ""
-    params = jsonrpc.field(fields, "params", Fields)
+    params = asdict(jsonrpc.field(fields, "params", _Outline) or _Outline())
     subject = jsonrpc.field(params, _SUBJECTS.get(method, "name"), str) or ""
-    if "id" not in fields or not fields.keys().isdisjoint(("result", "error")):
+    if not message.id or message.result or message.error:
         return None, method, subject
-    request_id = bytes(fields["id"])
+    request_id = bytes(message.id)
     return request_id if jsonrpc.is_id(request_id) else jsonrpc.NULL, method, subject
 
 

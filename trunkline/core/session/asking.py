@@ -29,6 +29,7 @@ MAX_INPUTS = 32  # Questions in one round of one call.
 MAX_ROUNDS = 16
 BURST = 0.05  # Questions that come within this time of the first make one round.
 NOT_YET = 0.25  # The pause before a call is repeated for a server that has asked nothing.
+MAX_COMPARED = 2**20  # Larger arguments must come back byte for byte, not only equal.
 STATE_PREFIX = "trunkline-parked:"
 
 
@@ -213,7 +214,10 @@ def resume(desk: Desk, edge: Edge, call: wire.Call) -> bool:
 
 
 def _subject(call: wire.Call) -> tuple[object, ...]:
-    arguments = field(jsonrpc.decode_fields(call.params), "arguments", dict) or {}
+    params = jsonrpc.decode_fields(call.params)
+    arguments: object = params.get("arguments")
+    if len(params.get("arguments", b"")) <= MAX_COMPARED:
+        arguments = field(params, "arguments", dict) or {}
     return call.caller.identity, call.server, call.target, call.method, call.name, arguments
 
 

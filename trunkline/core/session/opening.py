@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Some legacy servers ignore `server/discover`. A slow starter looks the same, so after this long
 # the next era is tried as well, and the first to succeed stands.
 PATIENCE = 2.0
-MAX_HELLO = 256 * 1024
+MAX_HELLO = 2**20  # It may hold icons.
 
 
 class Opening:
@@ -76,7 +76,7 @@ def _read(era: Era, reply: wire.Reply | wire.Failed) -> tuple[str, Fields]:
     if reply.status == wire.Status.ERROR:
         raise ValueError(f"It refused the handshake: {reply.body[:300].decode(errors='replace')}")
     if len(reply.body) > MAX_HELLO:
-        raise ValueError(f"Its answer to the handshake is over {MAX_HELLO >> 10} KiB.")
+        raise ValueError(f"Its answer to the handshake is over {MAX_HELLO >> 20} MiB.")
     result = jsonrpc.decode_fields(reply.body)
     if era == "modern":
         offered = field(result, "supportedVersions", list[str]) or []
