@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,6 +13,7 @@ from trunkline.core import greeting, jsonrpc, wire
 from trunkline.core.jsonrpc import Fields, RpcError, field, raw
 
 MAX_URIS = 1000
+AT_ONCE = 16  # URIs in one turn of the loop, as each may be matched against every template.
 
 
 class Listening:
@@ -37,10 +39,9 @@ class Listening:
         kinds = [kind for kind in offered if field(wanted, f"{kind}ListChanged", bool)]
         self._listener = Listener(client, self, kinds, exchange.id)
         exchange.on_cancel = self._close
-        for uri in uris:
-            step = _Step(self._on_subscribed, uri)
-            forward(Exchange(client, b"0", "resources/subscribe", {"uri": raw(uri)}, b"", step))
-        if not uris:
+        if uris:
+            self._subscribe(forward, 0)
+        else:
             self._acknowledge()
 
     def send(self, data: bytes) -> bool:
@@ -49,6 +50,16 @@ class Listening:
     def finish(self, data: bytes, code: int = 0) -> None:
         self._close()
         self._exchange.finish(data, code)
+
+    def _subscribe(self, forward: Callable[[Exchange], None], start: int) -> None:
+        if self._exchange.done:
+            return
+        client, end = self._listener.client, start + AT_ONCE
+        for uri in self._uris[start:end]:
+            step = _Step(self._on_subscribed, uri)
+            forward(Exchange(client, b"0", "resources/subscribe", {"uri": raw(uri)}, b"", step))
+        if end < len(self._uris):
+            self._board.scope.later(0, partial(self._subscribe, forward, end))
 
     def _on_subscribed(self, uri: str, granted: bool) -> None:
         self._waiting -= 1

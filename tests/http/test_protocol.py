@@ -277,7 +277,7 @@ def test_a_caller_may_shorten_the_deadline(plain):
 def test_listen(plain):
     wanted = {
         "toolsListChanged": True,
-        "resourceSubscriptions": ["probe://state", "trunkline://x//y"],
+        "resourceSubscriptions": [*(f"trunkline://x//{n}" for n in range(40)), "probe://state"],
     }
     request = modern("subscriptions/listen", {"notifications": wanted}, id="L")
     with Events(plain.url, *request) as stream:
