@@ -27,10 +27,11 @@ from trunkline.core import (
     wire,
 )
 from trunkline.core.jsonrpc import Fields, Message, RpcError, field, raw
-from trunkline.core.rates import RateLimiter
+from trunkline.core.rates import Debts, RateLimiter
 from trunkline.core.revisions import LISTS, MODERN
 from trunkline.core.view import NOTHING_YET, View
 
+SEARCH_SHARE, SEARCH_BURST = 0.5, 1.0  # Of the time, and in seconds, for one identity's searches.
 START_WAIT = 30.0  # How long a handshake waits for a hosted server that is still starting.
 
 _LEGACY_ONLY = frozenset(
@@ -54,6 +55,7 @@ class Dispatcher(Actor):
         self._hook = function and Hook(function, self.scope, self._board)
         rate = self.process.settings.rate_limit
         self._limiter = RateLimiter(rate) if rate else None
+        self._searching = Debts()
         self._local: dict[str, Callable[[Exchange], None]] = {
             "initialize": self._greet,
             "server/discover": self._greet,
@@ -225,7 +227,16 @@ class Dispatcher(Actor):
             exchange.params["arguments"] = arguments.get("arguments", raw({}))
             exchange.mirrored = None
             self._forward(exchange)
-            return
+        else:
+            self._search(exchange, view, arguments)
+
+    def _search(self, exchange: Exchange, view: View, arguments: Fields) -> None:
+        """Each takes a pass over the fleet, and a batch holds many."""
+        identity, now, began = exchange.caller.identity, time.monotonic(), time.thread_time()
+        if self._searching.owed(identity, now) > SEARCH_BURST:
+            refusal = overloaded("Your searches are taking too much time.")
+            self._board.record(exchange, "not_sent", refusal.message)
+            raise refusal
         try:
             if exchange.name == "find_devices":
                 found = builtin.find_devices(view, raw(arguments))
@@ -234,6 +245,7 @@ class Dispatcher(Actor):
         except msgspec.ValidationError as error:
             self._board.fail(exchange, "not_sent", f"Correct the arguments: {error}.")
             return
+        self._searching.add(identity, now, (time.thread_time() - began) / SEARCH_SHARE)
         self._board.record(exchange, "ok")
         exchange.reply(jsonrpc.decode_fields(builtin.result(found)))
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from trunkline.actors.edge import dispatcher
 from trunkline.core import builtin, jsonrpc, links, lists, mirror, revisions, routing, wire
 from trunkline.core.catalogue import Catalogue, device_key, listing_key
 from trunkline.core.entries import Device
@@ -12,6 +13,7 @@ from trunkline.core.gate import announcement, messages, packets
 from trunkline.core.gate.messages import Denied
 from trunkline.core.grant import EVERYTHING
 from trunkline.core.jsonrpc import encode, raw
+from trunkline.core.rates import Debts
 from trunkline.core.roles import Role
 from trunkline.core.session.watching import Watching
 from trunkline.core.settings import Settings
@@ -101,6 +103,31 @@ def test_a_search_for_devices_is_bounded(arguments, cause):
     assert builtin.find_devices(view, encode({"meta": wide(16), "text": "d " * 16}))["devices"]
     with pytest.raises(msgspec.ValidationError, match=cause):
         builtin.find_devices(view, encode(arguments))
+
+
+def test_one_identity_s_searches_get_a_share_of_the_time(monkeypatch):
+    clock, replies = SimpleNamespace(now=0.0), []
+
+    def slowly(*_):
+        clock.now += 0.3
+        return {}
+
+    def search(identity):
+        caller = SimpleNamespace(identity=identity)
+        exchange = SimpleNamespace(name="find_devices", caller=caller, reply=replies.append)
+        dispatcher.Dispatcher._search(edge, exchange, None, {})
+
+    edge = SimpleNamespace(_searching=Debts(), _board=SimpleNamespace(record=lambda *_: None))
+    time = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now)
+    monkeypatch.setattr(dispatcher, "time", time)
+    monkeypatch.setattr(builtin, "find_devices", slowly)
+    for _ in range(4):
+        search("ann")
+    with pytest.raises(jsonrpc.RpcError) as caught:
+        search("ann")
+    search("bob")
+    search("ann")
+    assert caught.value.code == jsonrpc.OVERLOADED and len(replies) == 6
 
 
 def test_a_device_s_other_lists_are_cut_and_encoded_once(monkeypatch):
