@@ -7,7 +7,7 @@ from trunkline.core.catalogue import listing_key, server_key
 from trunkline.core.entries import Entry, Server
 from trunkline.core.session.desk import Desk, Job
 from trunkline.core.session.session import NotSent, Session
-from trunkline.core.session.survey import Items, Survey, make_listing
+from trunkline.core.session.survey import Survey, make_listing
 from trunkline.core.settings.upstreams import CLIENTS_MODULE
 from trunkline.services.connector.connection import Connection
 
@@ -65,10 +65,10 @@ class _InProcess(Session):
         for key in reversed(self._entries):
             self._process.publish(key, None)
 
-    def _publish(self, items: Items, problem: str) -> None:
-        if problem:
+    def _publish(self, survey: Survey) -> None:
+        if survey.problem:
             return  # It was withdrawn meanwhile.
-        listing = make_listing(self.hello, items)
+        listing = make_listing(self.hello, survey.items, survey.gaps)
         timeout, digest = self._process.settings.call_timeout, listing.digest()
         description = jsonrpc.field(self.hello, "instructions", str) or ""
         self._entries = {

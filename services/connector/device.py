@@ -11,13 +11,13 @@ from trunkline.core.arguments import Invalid
 from trunkline.core.jsonrpc import RpcError
 from trunkline.core.session.desk import Job
 from trunkline.core.session.session import Done, NotSent, Session
-from trunkline.core.session.survey import Items, Survey
+from trunkline.core.session.survey import TOOLS, Survey
 from trunkline.core.topics import Kind, Topic
 from trunkline.net.aside import Unfinished
 from trunkline.services.connector.checks import Check
 from trunkline.services.connector.connection import FAILURE, NO_SUBSCRIBERS
 from trunkline.services.connector.engine import expiring, sent_by
-from trunkline.services.connector.listings import MAX_DEVICE_BYTES, Lists, Source, Stock
+from trunkline.services.connector.listings import MAX_DEVICE_BYTES, Source, Stock
 from trunkline.services.connector.roster import Key, Record
 
 if TYPE_CHECKING:
@@ -28,8 +28,6 @@ RESURVEY_DELAY = 0.1
 ENVELOPE = 288  # What a call's packet holds besides its topic, params and `_meta`.
 
 _CLIENT = "mcp-client"
-_TOOLS = "tools/list"
-_MAX_SURVEY = 2 * MAX_DEVICE_BYTES  # As its pages come, with their white space.
 
 
 class DeviceSession(Session):
@@ -85,7 +83,7 @@ class DeviceSession(Session):
             if self.record.tools or "tools" not in declared:
                 self._on_tools(self.record.tools or b"[]")
             else:
-                Survey(self, self._on_tools_listed, [_TOOLS], _MAX_SURVEY)
+                Survey(self, self._on_tools_listed, [TOOLS], MAX_DEVICE_BYTES)
 
     def leave_record(self) -> None:
         self._fleet.roster.inspections.abandon(self)
@@ -225,51 +223,54 @@ class DeviceSession(Session):
             self._credited = now
         return self._credit >= 0
 
-    def _on_tools_listed(self, items: Items, problem: str) -> None:
+    def _on_tools_listed(self, survey: Survey) -> None:
         if self.closed:
             return
-        if problem and self._stock:  # It may only be busy, so its calls go on.
+        if not survey.problem:
+            self._on_tools(jsonrpc.encode(survey.items.get(TOOLS, [])))
+        elif self._stock and not survey.past_limit:  # It may only be busy, so its calls go on.
             self._surveying, self.stale = False, True
-            self._fleet.complain(self.key, f"has not said how its tools changed: {problem}")
+            self._fleet.complain(self.key, f"has not said how its tools changed: {survey.problem}")
             delay = self._fleet.process.settings.device_handshake_timeout
             self.desk.later(delay, partial(self._fleet.want_survey, self.key))
-        elif problem:
-            self._fleet.on_unreachable(self, f"{problem.rstrip('.')}.")
         else:
-            self._on_tools(jsonrpc.encode(items.get(_TOOLS, [])))
+            self._fleet.on_unreachable(self, f"{survey.problem.rstrip('.')}.")
 
     def _on_tools(self, tools: bytes) -> None:
-        lists, self._window = ((_TOOLS, tools),), 0  # No call is checked against the old ones now.
-        self._take(lists, partial(self._on_tools_taken, lists))
+        self._window = 0  # No call is checked against the old ones now.
+        source = Source(((TOOLS, tools),), jsonrpc.encode(self.hello), self.dialect)
+        self._take(source, partial(self._on_tools_taken, source))
 
-    def _on_tools_taken(self, lists: Lists, stock: Stock) -> None:
+    def _on_tools_taken(self, source: Source, stock: Stock) -> None:
         self._fleet.roster.listings.release(self._stock)
         self._stock, self._window = stock, self._fleet.process.settings.device_max_calls
         others = [
             method
             for method in revisions.LISTS
-            if method != _TOOLS and quirks.BASIC.accepts(method, self.capabilities)
+            if method != TOOLS and quirks.BASIC.accepts(method, self.capabilities)
         ]
-        Survey(self, partial(self._on_others, lists), others, _MAX_SURVEY)
+        Survey(self, partial(self._on_others, source), others, MAX_DEVICE_BYTES, source.size)
         self.flush()
 
-    def _on_others(self, lists: Lists, items: Items, _: str) -> None:
+    def _on_others(self, tools: Source, survey: Survey) -> None:
         if not self.closed:
-            found = tuple((method, jsonrpc.encode(some)) for method, some in items.items() if some)
-            self._take(lists + found, self._on_all_taken)
+            found = [
+                (method, jsonrpc.encode(some)) for method, some in survey.items.items() if some
+            ]
+            source = tools._replace(lists=(*tools.lists, *found), gaps=tuple(survey.gaps))
+            self._take(source, self._on_all_taken)
 
     def _on_all_taken(self, stock: Stock) -> None:
         self._surveying = False
         self._fleet.on_surveyed(self, stock)
 
-    def _take(self, lists: Lists, then: Callable[[Stock], None]) -> None:
+    def _take(self, source: Source, then: Callable[[Stock], None]) -> None:
         def done(stock: Stock | ValueError) -> None:
             if isinstance(stock, ValueError):
                 self._fleet.on_unreachable(self, f"It cannot be served: {stock}.")
             else:
                 then(stock)
 
-        source = Source(lists, jsonrpc.encode(self.hello), self.dialect)
         self._fleet.roster.inspections.stock_for(self, self.target, source, done)
 
     def _check_call(self, call: wire.Call) -> bytes:

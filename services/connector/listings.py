@@ -14,7 +14,7 @@ from trunkline.core.catalogue import Offer, listing_key
 from trunkline.core.entries import Entry, Listing
 from trunkline.core.jsonrpc import Fields
 from trunkline.core.quirks import BASIC, Dialect
-from trunkline.core.session.survey import make_listing
+from trunkline.core.session.survey import TOOLS, make_listing
 from trunkline.core.weight import MAX_SIZE, Heavy
 
 MAX_TOOLS = 1024  # Of one device. Its other lists are cut there.
@@ -34,10 +34,11 @@ class Source(NamedTuple):
     lists: Lists
     hello: bytes = b"{}"
     dialect: Dialect = BASIC
+    gaps: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
-        return len(self.hello) + sum(len(items) for _, items in self.lists)
+        return _size(self.hello, self.lists)
 
 
 class Stock(Offer):
@@ -47,7 +48,7 @@ class Stock(Offer):
         super().__init__(listing)
         self.source, self.lists = source, lists
         self.digest = listing.digest()
-        self.size = Source(lists, listing.hello).size
+        self.size = _size(listing.hello, lists)
         self.users = 0
         self._schemas: dict[str, Schema] = {}
 
@@ -117,6 +118,10 @@ class Listings:
         return stock
 
 
+def _size(hello: bytes, lists: Lists) -> int:
+    return len(hello) + sum(len(items) for _, items in lists)
+
+
 def admit(source: Source, max_weight: float = inf) -> Listing:
     """Raises ValueError if the lists are past a limit, and Heavy if their schemas weigh more."""
     weight = 0.0
@@ -135,9 +140,10 @@ def admit(source: Source, max_weight: float = inf) -> Listing:
 
     try:
         items = {method: _decode_items(encoded) for method, encoded in source.lists}
-        count = len(items.get("tools/list", ()))
+        count = len(items.get(TOOLS, ()))
         if count > MAX_TOOLS:
             raise ValueError(f"it has more than {MAX_TOOLS} tools")
-        return make_listing(jsonrpc.decode_fields(source.hello), items, check_tool, MAX_TOOLS)
+        hello = jsonrpc.decode_fields(source.hello)
+        return make_listing(hello, items, source.gaps, check_tool, MAX_TOOLS)
     except RecursionError:
         raise ValueError("its lists are nested too deeply") from None

@@ -122,7 +122,7 @@ class Roster:
         return {"total": len(found), "devices": [_row(r) for r in found[offset:][:limit]]}
 
     def notes(self) -> list[str]:
-        """Which tools were repaired or withheld, and why."""
+        """What was repaired, withheld or cut, and why."""
         stocks = {(r.entry.name, r.stock): None for r in self.records.values()}
         notes = (f"{name}: {n}" for name, stock in stocks if stock for n in stock.listing.notes)
         return list(dict.fromkeys(notes))[:MAX_NOTES]

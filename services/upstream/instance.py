@@ -113,6 +113,9 @@ class Instance(Session):
         except RpcError:
             self.remarks.add("not JSON-RPC", data)
 
+    def redact(self, text: str) -> str:
+        return self.remarks.hide(text)
+
     def on_ready(self) -> None:
         self.slot.on_ready()
 

@@ -12,7 +12,7 @@ from trunkline.core.entries import Listing
 from trunkline.core.isolation import Seat
 from trunkline.core.revisions import MODERN
 from trunkline.core.session.session import Era
-from trunkline.core.session.survey import Items, Survey, make_listing
+from trunkline.core.session.survey import Survey, make_listing
 
 if TYPE_CHECKING:
     from trunkline.services.upstream.instance import Instance
@@ -25,6 +25,7 @@ BACKOFF_ON_DEMAND = 0.5  # The longest that a waiting call is held up by it.
 STABLE_AFTER = 10.0  # An instance that lived this long starts the backoff afresh.
 SURVEY_GAP = 0.2  # Changes that come faster are taken together.
 SURVEY_RETRY = 5.0
+GAP_RETRIES = 3  # Some servers never answer a method that they lack.
 REMOTE_SURVEY = 60.0  # A remote server can be replaced, or go away, without a word.
 
 
@@ -48,6 +49,7 @@ class Slot:
         self._stale = False
         self._due = inf
         self._surveyed_at = 0.0
+        self._unanswered = 0  # Surveys in a row.
 
     def want(self, within: float = BACKOFF_ON_DEMAND) -> None:
         """Start the instance when the backoff is over, or `within` this of the last failure."""
@@ -130,16 +132,19 @@ class Slot:
         self._stale = False
         Survey(self.instance, partial(self._on_survey, self.instance))
 
-    def _on_survey(self, instance: Instance, items: Items, problem: str) -> None:
+    def _on_survey(self, instance: Instance, survey: Survey) -> None:
         if instance.closed:
             return
         self._surveying, self._surveyed_at = False, self.pool.desk.clock()
-        self.problem = problem and instance.remarks.hide(f"{instance.label}: {problem}")
-        if not problem:
-            listing = make_listing(instance.hello, items)
+        self._unanswered = self._unanswered + 1 if survey.unanswered else 0
+        self.problem = survey.problem and f"{instance.label}: {survey.problem}"
+        if not survey.problem:
+            listing = make_listing(instance.hello, survey.items, survey.gaps)
             if listing != self.listing:
                 self.listing, self.digest = listing, listing.digest()
                 self.listed_at = self._surveyed_at
                 self.pool.on_listed(self)
-        if problem or self._stale:
-            self.survey_soon(SURVEY_RETRY if problem else 0.0)
+        if self._stale and not survey.problem:
+            self.survey_soon()
+        elif survey.problem or 0 < self._unanswered <= GAP_RETRIES:
+            self.survey_soon(SURVEY_RETRY)

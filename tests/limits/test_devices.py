@@ -109,6 +109,38 @@ def test_every_kind_of_list_is_followed_to_its_last_page(tree, ann, method, key)
         eventually(lambda: all(f"{key}{n}" in json.dumps(ann.result(shown)) for n in range(3)))
 
 
+@pytest.mark.parametrize("pages", [0, 2])
+def test_resources_past_the_limit_are_cut_with_a_warning_and_the_tools_stay(tree, ann, pages):
+    def page(asked):
+        number = int(asked["params"].get("cursor", 0))
+        item = {"name": f"{id}-{number}", "uri": f"x:{number}"}
+        padding = "x" * (1000 if number < pages else 2**21)
+        return {"result": {"resources": [item | {"title": padding}], "nextCursor": str(number + 1)}}
+
+    id, capabilities = f"hoard{pages}", {"tools": {}, "prompts": {}, "resources": {}}
+    device = Puppet(tree.mqtt_port, id, id, announce=False, capabilities=capabilities)
+    device.script["resources/list"] = page
+    device.script["prompts/list"] = lambda _: {"result": {"prompts": []}}
+    device.script["resources/templates/list"] = lambda _: {"error": {"code": -32601, "message": ""}}
+    with device:
+        warnings = eventually(lambda: [w for w in status(tree)["warnings"] if w.startswith(id)])
+        assert warnings == [f"{id}: resources/list is incomplete: the lists go on past 2 MiB"]
+        assert ann.text(f"{id}__echo", target=id) == "{}"
+        names = [t["name"] for t in ann.result("resources/templates/list")["resourceTemplates"]]
+        assert sum(f"{id}-" in name for name in names) == pages
+
+
+def test_tools_that_change_to_too_many_are_no_longer_called(tree, ann):
+    with Puppet(tree.mqtt_port, "swollen", "swollen", announce=False) as device:
+        listed(ann, "swollen__echo")
+        ann.text("swollen__echo", target="swollen")
+        device.tools = tools(25, 200_000)
+        device.say(device.got("tools/call")[0], method="notifications/tools/list_changed")
+        assert "past 2 MiB" in eventually(lambda: devices(tree)["swollen"]["problem"])
+        assert outcome(ann.call("swollen__echo", target="swollen")) == "not_sent"
+        assert len(device.got("tools/call")) == 1
+
+
 def test_a_handshake_of_great_size_is_refused(tree):
     with Puppet(tree.mqtt_port, "wordy", "wordy", announce=False, instructions="x" * 2**20):
         assert "over 1 MiB" in eventually(lambda: devices(tree)["wordy"]["problem"])

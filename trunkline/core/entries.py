@@ -23,7 +23,7 @@ class Listing(_Entry, frozen=True):
     prompts: bytes = b"[]"
     resources: bytes = b"[]"
     templates: bytes = b"[]"
-    notes: tuple[str, ...] = ()  # Which tools were repaired or withheld, and why.
+    notes: tuple[str, ...] = ()  # What was repaired, withheld or cut, and why.
 
     def digest(self) -> str:
         return hashlib.blake2b(msgspec.msgpack.encode(self), digest_size=12).hexdigest()

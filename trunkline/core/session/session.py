@@ -318,6 +318,10 @@ class Session(ABC):
             self.recall(wire_id)
             self.flush()
 
+    def redact(self, text: str) -> str:
+        """The server's words, fit for a log or for `status`."""
+        return text
+
     def why_late(self, job: Job) -> str:
         if job.sent:
             return f"{self.label} did not answer in time."

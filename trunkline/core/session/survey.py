@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from msgspec import Raw
@@ -14,8 +14,9 @@ from trunkline.core.jsonrpc import Fields, field
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
 
-MAX_PAGES = 1000
+MAX_PAGES = 1000  # Of one list.
 MAX_BYTES = 32 * 2**20  # Of all of one server's lists.
+TOOLS = "tools/list"
 
 Items = dict[str, list[Raw]]  # By list method.
 
@@ -23,10 +24,11 @@ Items = dict[str, list[Raw]]  # By list method.
 def make_listing(
     hello: Fields,
     items: Items,
+    gaps: Iterable[str],
     check_tool: intake.Check = intake.check_tool,
     limit: int = intake.MAX_ITEMS,
 ) -> Listing:
-    notes: list[str] = []
+    notes = list(gaps)
 
     def admit(method: str, kind: str, check: intake.Check | None = None) -> bytes:
         key = revisions.LISTS[method][1]
@@ -34,7 +36,7 @@ def make_listing(
 
     return Listing(
         jsonrpc.one_line(jsonrpc.encode(hello)),
-        admit("tools/list", "tool", check_tool),
+        admit(TOOLS, "tool", check_tool),
         admit("prompts/list", "prompt"),
         admit("resources/list", "resource"),
         admit("resources/templates/list", "template"),
@@ -43,23 +45,27 @@ def make_listing(
 
 
 class Survey:
-    """Calls `done(items, problem)` once. Only a failure to list tools is a problem."""
+    """Calls `done` once, with itself. A server's tools are served even if another list fails."""
 
     def __init__(
         self,
         session: Session,
-        done: Callable[[Items, str], object],
+        done: Callable[[Survey], object],
         methods: list[str] | None = None,
         max_bytes: int = MAX_BYTES,
+        used: int = 0,
     ) -> None:
         """By default, asks for the lists that the server's capabilities declare."""
-        self._session, self._done, self._max_bytes = session, done, max_bytes
+        self.items: Items = {}
+        self.problem = ""  # Why the tools are not known.
+        self.gaps: list[str] = []  # Which other lists are not whole, and why.
+        self.unanswered = self.past_limit = False
+        self._session, self._done = session, done
         if methods is None:
             declared = session.capabilities or {"tools": {}}
             methods = [name for name in revisions.LISTS if name.split("/")[0] in declared]
         self._methods = list(methods)
-        self._items: Items = {}
-        self._pages = self._bytes = 0
+        self._max_bytes, self._bytes = max_bytes, used
         self._cursors: set[str] = set()
         self._ask(None)
 
@@ -68,36 +74,55 @@ class Survey:
             params = {} if cursor is None else {"cursor": cursor}
             self._session.request(self._methods[0], params, self._on_page)
         else:
-            self._done(self._items, "")
+            self._done(self)
 
     def _on_page(self, reply: wire.Reply | wire.Failed) -> None:
-        method, cursor = self._methods[0], None
-        if isinstance(reply, wire.Failed):
-            problem = reply.reason
-        elif reply.status == wire.Status.ERROR:
-            problem = reply.body[:300].decode(errors="replace")
-        elif self._bytes + len(reply.body) > self._max_bytes:
-            problem = f"it goes on past {self._max_bytes >> 20} MiB"
-        else:
-            page = jsonrpc.decode_fields(reply.body)
-            found = field(page, revisions.LISTS[method][0], list[Raw])
-            self._pages, self._bytes = self._pages + 1, self._bytes + len(reply.body)
-            cursor = field(page, "nextCursor", str)
-            # An empty cursor is a cursor since 2026-07-28, yet some servers end a list with it.
-            if "" in self._cursors and cursor in self._cursors:
-                found, cursor = [], None
-            elif not cursor and self._session.version != revisions.MODERN:
-                cursor = None
-            self._items.setdefault(method, []).extend(found or ())
-            problem = "the reply holds no list" if found is None else ""
-            if cursor in self._cursors or self._pages > MAX_PAGES:
-                problem = f"it goes on past {MAX_PAGES} pages, or loops"
-        if self._session.closed or (problem and method == "tools/list"):
-            self._done(self._items, f"{method} failed: {problem}")
-        elif cursor is not None and not problem:
-            self._cursors.add(cursor)
-            self._ask(cursor)
-        else:
+        method, cursor, cause = self._methods[0], None, ""
+        try:
+            cursor = self._read(method, reply)
+        except _Stopped as error:
+            cause = self._session.redact(str(error))[:300]
+        if self._session.closed or (cause and method == TOOLS):
+            self.problem = f"{method} failed: {cause}"
+            self._done(self)
+            return
+        if cause:
+            self.gaps.append(f"{method} is incomplete: {cause}")
+        if cursor is None:
             self._methods.pop(0)
             self._cursors.clear()
-            self._ask(None)
+        self._ask(cursor)
+
+    def _read(self, method: str, reply: wire.Reply | wire.Failed) -> str | None:
+        """Keep a page's items. Returns the cursor of the next."""
+        if isinstance(reply, wire.Failed):
+            self.unanswered = True
+            # Without the name, so that like devices still share one listing.
+            raise _Stopped(reply.reason.replace(self._session.label, "it"))
+        if reply.status == wire.Status.ERROR:
+            if method != TOOLS and jsonrpc.error_code(reply.body) == jsonrpc.METHOD_NOT_FOUND:
+                return None  # As from most servers that have resources, and no templates.
+            raise _Stopped(reply.body[:8000].decode(errors="replace"))
+        if self._bytes + len(reply.body) > self._max_bytes:
+            self.past_limit = True
+            raise _Stopped(f"the lists go on past {self._max_bytes >> 20} MiB")
+        self._bytes += len(reply.body)
+        page = jsonrpc.decode_fields(reply.body)
+        cursor = field(page, "nextCursor", str)
+        # An empty cursor is a cursor since 2026-07-28, yet some servers end a list with it.
+        if "" in self._cursors and cursor in self._cursors:
+            return None
+        if (found := field(page, revisions.LISTS[method][0], list[Raw])) is None:
+            raise _Stopped("the reply holds no list")
+        self.items.setdefault(method, []).extend(found)
+        if cursor is None or not (cursor or self._session.version == revisions.MODERN):
+            return None
+        if cursor in self._cursors or len(self._cursors) + 1 == MAX_PAGES:
+            self.past_limit = True
+            raise _Stopped(f"it goes on past {MAX_PAGES} pages, or loops")
+        self._cursors.add(cursor)
+        return cursor
+
+
+class _Stopped(Exception):
+    """A list ends before its last page."""
