@@ -27,11 +27,11 @@ from trunkline.core import (
     wire,
 )
 from trunkline.core.jsonrpc import Fields, Message, RpcError, field, raw
-from trunkline.core.rates import Debts, RateLimiter
+from trunkline.core.rates import RateLimiter, TimeShare
 from trunkline.core.revisions import LISTS, MODERN
 from trunkline.core.view import NOTHING_YET, View
 
-SEARCH_SHARE, SEARCH_BURST = 0.5, 1.0  # Of the time, and in seconds, for one identity's searches.
+SEARCH_BURST = 1.0  # Seconds, of one identity's searches.
 START_WAIT = 30.0  # How long a handshake waits for a hosted server that is still starting.
 
 _LEGACY_ONLY = frozenset(
@@ -55,7 +55,7 @@ class Dispatcher(Actor):
         self._hook = function and Hook(function, self.scope, self._board)
         rate = self.process.settings.rate_limit
         self._limiter = RateLimiter(rate) if rate else None
-        self._searching = Debts()
+        self._searching = TimeShare(SEARCH_BURST)
         self._local: dict[str, Callable[[Exchange], None]] = {
             "initialize": self._greet,
             "server/discover": self._greet,
@@ -233,7 +233,7 @@ class Dispatcher(Actor):
     def _search(self, exchange: Exchange, view: View, arguments: Fields) -> None:
         """Each takes a pass over the fleet, and a batch holds many."""
         identity, now, began = exchange.caller.identity, time.monotonic(), time.thread_time()
-        if self._searching.owed(identity, now) > SEARCH_BURST:
+        if self._searching.wait(identity, now):
             refusal = overloaded("Your searches are taking too much time.")
             self._board.record(exchange, "not_sent", refusal.message)
             raise refusal
@@ -245,7 +245,7 @@ class Dispatcher(Actor):
         except msgspec.ValidationError as error:
             self._board.fail(exchange, "not_sent", f"Correct the arguments: {error}.")
             return
-        self._searching.add(identity, now, (time.thread_time() - began) / SEARCH_SHARE)
+        self._searching.charge(identity, now, time.thread_time() - began)
         self._board.record(exchange, "ok")
         exchange.reply(jsonrpc.decode_fields(builtin.result(found)))
 

@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from trunkline.core import jsonrpc, wire
 from trunkline.core.quirks import Dialect
-from trunkline.core.rates import Debts
+from trunkline.core.rates import TimeShare
 from trunkline.core.session.session import Postponed
 from trunkline.core.weight import Heavy
 from trunkline.net.aside import Aside
@@ -23,8 +23,7 @@ if TYPE_CHECKING:
 
 LIGHT = 2_000_000  # Steps that a check may take on the loop: under a tenth of a second.
 PLACES = 4  # For heavier ones.
-# On the loop, an identity's checks that take longer than most get half of the time, in bursts.
-USUAL, SHARE, BURST = 0.0002, 0.5, 0.1
+USUAL, BURST = 0.0002, 0.1  # Seconds. Only longer checks count towards an identity's share.
 
 
 class Check:
@@ -40,8 +39,7 @@ class Check:
 
 class Checks:
     def __init__(self, scope: Scope) -> None:
-        self._scope, self._aside, self._debts = scope, Aside(scope, PLACES), Debts()
-        self._indebted_until = 0.0
+        self._scope, self._aside, self._share = scope, Aside(scope, PLACES), TimeShare(BURST)
 
     def params(self, session: DeviceSession, stock: Stock, call: wire.Call) -> bytes:
         """The params to send. Raises ValueError, or Postponed once `session.checks` has it."""
@@ -51,9 +49,9 @@ class Checks:
             if isinstance(check.verdict, ValueError):
                 raise check.verdict
             return check.verdict or call.params
-        if began < self._indebted_until and (owed := self._debts.owed(who, began)) > BURST:
+        if rest := self._share.wait(who, began):
             check = Check(call, stock)
-            check.cancel = self._scope.later(owed, partial(_settle, session, check, None))
+            check.cancel = self._scope.later(rest, partial(_settle, session, check, None))
         else:
             try:
                 return _fit(call, stock, session.dialect, LIGHT) or call.params
@@ -62,13 +60,9 @@ class Checks:
                 check.cancel = self._aside.run(who, work, partial(_settle, session, check))
             finally:
                 if (spent := time.monotonic() - began) > USUAL:
-                    self._charge(who, began, spent)
+                    self._share.charge(who, began, spent)
         session.checks[who] = check
         raise Postponed
-
-    def _charge(self, who: str, began: float, spent: float) -> None:
-        self._debts.add(who, began, min(spent, 2 * BURST) / SHARE)  # More: the process was frozen.
-        self._indebted_until = max(self._indebted_until, began + self._debts.owed(who, began))
 
 
 def _settle(session: DeviceSession, check: Check, verdict: bytes | ValueError | None) -> None:

@@ -15,6 +15,7 @@ from trunkline.mesh.query import query
 
 CONFIG = "mqtt_connect_timeout = 1s\nmax_message_size = 1MiB\nmqtt_max_connections = 300"
 RPC = "$mcp-rpc/c1/d1/lab/arm"
+CROWDED = mqtt5.PublishPacket(RPC, b"{}", user_properties=[("a", "")] * 1025)
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +46,7 @@ def test_a_peer_that_never_finishes_connect_is_dropped(peers, tree):
         (b"\x30\xff\xff\xff\xff\x01", Why.MALFORMED_PACKET),
         (b"\x30\x03\x00\x09a", Why.MALFORMED_PACKET),
         (b"\x30\x09\x00\x06$mcp-\xff\x00", Why.MALFORMED_PACKET),
+        pytest.param(CROWDED.write(), Why.QUOTA_EXCEEDED, id="properties"),
         (mqtt5.ConnectPacket("again").write(), Why.PROTOCOL_ERROR),
     ],
 )
@@ -59,7 +61,7 @@ def test_a_bad_packet_ends_its_own_connection_only(peers, tree, data, reason):
 
 def test_a_message_with_too_many_properties_is_denied(peers):
     device, client = peers.device("d9", "lab/arm"), peers("c9", "client")
-    for number, count in enumerate((300, 250)):
+    for number, count in enumerate((257, 256)):
         hello = request("initialize", number + 1)
         client.publish("$mcp-server/d9/lab/arm", hello, pairs={f"{n}": "" for n in range(count)})
     assert device.next_json()["id"] == 2

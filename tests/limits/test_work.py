@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
+from tests.core.test_late_answers import FORM, Edge, Server, call
 from trunkline.actors.edge import dispatcher
 from trunkline.core import builtin, jsonrpc, links, lists, mirror, revisions, routing, wire
 from trunkline.core.catalogue import Catalogue, device_key, listing_key
@@ -13,8 +14,9 @@ from trunkline.core.gate import announcement, messages, packets
 from trunkline.core.gate.messages import Denied
 from trunkline.core.grant import EVERYTHING
 from trunkline.core.jsonrpc import encode, raw
-from trunkline.core.rates import Debts
+from trunkline.core.rates import TimeShare
 from trunkline.core.roles import Role
+from trunkline.core.session import asking
 from trunkline.core.session.watching import Watching
 from trunkline.core.settings import Settings
 from trunkline.core.view import Outlook, View
@@ -117,7 +119,7 @@ def test_one_identity_s_searches_get_a_share_of_the_time(monkeypatch):
         exchange = SimpleNamespace(name="find_devices", caller=caller, reply=replies.append)
         dispatcher.Dispatcher._search(edge, exchange, None, {})
 
-    edge = SimpleNamespace(_searching=Debts(), _board=SimpleNamespace(record=lambda *_: None))
+    edge = SimpleNamespace(_searching=TimeShare(1), _board=SimpleNamespace(record=lambda *_: None))
     time = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.now)
     monkeypatch.setattr(dispatcher, "time", time)
     monkeypatch.setattr(builtin, "find_devices", slowly)
@@ -148,13 +150,34 @@ def test_encoded_lists_go_with_the_last_device_of_their_type():
     assert not offer.presented
 
 
-@pytest.mark.parametrize(("size", "kept"), [(900, {"uri", "title"}), (1100, {"uri"})])
-def test_an_update_with_large_extras_is_passed_on_without_them(size, kept):
+@pytest.mark.parametrize(
+    ("length", "extras", "kept"),
+    [(8192, 900, [{"uri", "title"}]), (8192, 1100, [{"uri"}]), (8193, 0, [])],
+)
+def test_an_update_loses_large_extras_and_is_dropped_for_a_long_uri(length, extras, kept):
     desk = SimpleNamespace(broadcast=(events := []).append)
     watching = Watching(SimpleNamespace(server="t", target="d", desk=desk))
     watching.uris["x:a"] = {"session": "x:a"}
-    watching.on_updated({"uri": raw("x:a"), "title": raw("t" * size)})
-    assert [jsonrpc.decode(event.params).keys() for event in events] == [kept]
+    watching.on_updated({"uri": raw("x:a/".ljust(length, "b")), "title": raw("t" * extras)})
+    assert [jsonrpc.decode(event.params).keys() for event in events] == kept
+
+
+@pytest.mark.parametrize(
+    ("size", "order", "resumes"),
+    [(2**20, "ba", True), (2**20 + 1, "ba", False), (2**21, "ab", True)],
+)
+def test_large_arguments_continue_a_call_only_byte_for_byte(size, order, resumes):
+    server, edge = Server("2025-11-25"), Edge()
+    arguments = {"a": "x" * (size - len('{"a":"","b":1}')), "b": 1}
+    server.submit(edge, call(revisions.MODERN, arguments=arguments))
+    server.say(id="q", method="elicitation/create", params=FORM)
+    server.run_timers()
+    answers = {"inputResponses": {"q": {"action": "accept"}}}
+    answers["requestState"] = jsonrpc.decode(edge.heard[0].body)["requestState"]
+    repeated = call(revisions.MODERN, arguments={key: arguments[key] for key in order}, **answers)
+    assert asking.resume(server.desk, edge, repeated)
+    assert ("accept" in str(server.sent)) is resumes
+    assert (b"belongs to another request" in edge.heard[-1].body) is not resumes
 
 
 def test_the_gate_reads_a_presence_once_for_all_clients(monkeypatch):

@@ -8,7 +8,7 @@ from msgspec import Raw
 from trunkline.core import jsonrpc, mirror
 from trunkline.core.jsonrpc import Fields, field, raw
 
-MAX_ITEMS = 10_000  # Of each kind, for one server.
+MAX_ITEMS = jsonrpc.MAX_OBJECTS  # Of each kind, for one server.
 MAX_ITEM_SIZE = 256 * 1024
 MAX_NAME = 2048
 MAX_DEPTH = 64

@@ -41,6 +41,7 @@ BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 encode = msgspec.json.Encoder().encode
 decode = msgspec.json.Decoder().decode
 decode_fields = msgspec.json.Decoder(Fields).decode
+decode_text = msgspec.json.Decoder(str).decode
 
 
 class RpcError(Exception):
@@ -138,7 +139,7 @@ def field(fields: Fields | None, key: str, kind: type[T]) -> T | None:
 
 def objects(fields: Fields, key: str, *, cut: bool = False) -> list[Fields] | None:
     """Decode an array of objects. If it has too many: None, or with `cut` the first of them."""
-    may_be_long = len(fields.get(key, b"")) > 3 * MAX_OBJECTS
+    may_be_long = bytes(fields.get(key, b"")).count(b"{") > MAX_OBJECTS
     if may_be_long and len(items := field(fields, key, list[Raw]) or []) > MAX_OBJECTS:
         fields = {key: raw(items[:MAX_OBJECTS])} if cut else {}
     return field(fields, key, list[Fields])

@@ -1,9 +1,10 @@
 """Limits for each identity: on its calls a second, and on its share of a process's time."""
 
 MAX_IDENTITIES = 100_000
+SHARE = 0.5
 
 
-class Debts:
+class _Debts:
     """Seconds that each identity owes, which pass with the time."""
 
     def __init__(self) -> None:
@@ -18,13 +19,29 @@ class Debts:
         self._paid_at[identity] = now + self.owed(identity, now) + seconds
 
 
+class TimeShare:
+    """Gives an identity's costly work half of the time, in bursts of so many seconds."""
+
+    def __init__(self, burst: float) -> None:
+        self._burst, self._debts = burst, _Debts()
+
+    def wait(self, identity: str, now: float) -> float:
+        """How long it has to rest; 0 if it may go on."""
+        owed = self._debts.owed(identity, now)
+        return owed if owed > self._burst else 0.0
+
+    def charge(self, identity: str, began: float, spent: float) -> None:
+        longest = 2 * self._burst  # If it took more, the process was frozen.
+        self._debts.add(identity, began, min(spent, longest) / SHARE)
+
+
 class RateLimiter:
     """Allows a second's worth in a burst."""
 
     def __init__(self, per_second: float) -> None:
         self._cost = 1 / per_second
         self._credit = max(1.0, self._cost) + 1e-9
-        self._debts = Debts()
+        self._debts = _Debts()
 
     def allow(self, identity: str, now: float) -> bool:
         if self._debts.owed(identity, now) + self._cost > self._credit:

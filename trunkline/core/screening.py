@@ -1,7 +1,5 @@
 """Reads what the gateway needs from a request, and refuses what could be read in two ways."""
 
-import msgspec
-
 from trunkline.core import jsonrpc, mirror, revisions, wire
 from trunkline.core.catalogue import Offer
 from trunkline.core.jsonrpc import INVALID_PARAMS, Fields, Message, RpcError, field
@@ -12,7 +10,6 @@ MAX_CAPABILITIES = 16 * 1024
 
 _READ_BY_US = frozenset({"name", "uri", "arguments", "ref", "_meta"})
 _KNOWN = frozenset({*revisions.NAMED_BY, *revisions.LISTS, "initialize", "completion/complete"})
-_decode_text = msgspec.json.Decoder(str).decode
 
 
 def check_envelope(message: Message) -> None:
@@ -37,7 +34,7 @@ def subject(method: str, params: Fields) -> str:
             _refuse_lookalike(method)
         return ""
     try:
-        name = _decode_text(params[key])
+        name = jsonrpc.decode_text(params[key])
     except (KeyError, *jsonrpc.BAD_JSON):
         name = ""
     if not 0 < len(name) <= MAX_NAME:

@@ -7,7 +7,6 @@ from time import perf_counter
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 from msgspec import Raw
 
 from trunkline.core import jsonrpc
@@ -27,8 +26,6 @@ MAX_SUBSCRIPTIONS = 10_000
 MAX_URI_CHARS = 2048
 
 Send = Callable[[bytes], None]
-
-_decode_text = msgspec.json.Decoder(str).decode
 
 
 class Call:
@@ -289,7 +286,7 @@ def _named(table: dict[str, Handler], kind: str, params: Fields) -> Handler:
 
 def _text(params: Fields, key: str) -> str:
     try:
-        return _decode_text(params[key])
+        return jsonrpc.decode_text(params[key])
     except (KeyError, *jsonrpc.BAD_JSON):
         raise RpcError(INVALID_PARAMS, f"params.{key} must be a string") from None
 

@@ -40,7 +40,7 @@ def parse_filter(text: str) -> Topic | None:
     if not topics.is_server_name(text.replace("+", "x").replace("#", "x")):
         return None
     levels = text.split("/")
-    if "#" in levels[:-1] or any(len(each) > 1 and {"+", "#"} & set(each) for each in levels):
+    if "#" in levels[:-1] or any(len(each) > 1 and ("+" in each or "#" in each) for each in levels):
         return None
     match levels:
         case ["$mcp-client", "presence" | "capability" as word, cid]:

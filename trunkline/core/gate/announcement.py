@@ -2,7 +2,6 @@
 
 from functools import lru_cache
 
-import msgspec
 from msgspec import Raw
 
 from trunkline.core import jsonrpc, presence
@@ -19,7 +18,7 @@ class Announcement:
         self._fields = jsonrpc.decode_fields(payload.decode())
         self._params = jsonrpc.decode_fields(_member(self._fields, "params", b"{}"))
         self._meta = jsonrpc.decode_fields(_member(self._params, "meta", b"{}"))
-        description = msgspec.json.decode(_member(self._params, "description", b'""'), type=str)
+        description = jsonrpc.decode_text(_member(self._params, "description", b'""'))
         rbac = bytes(self._meta.get("rbac", b""))
         if len(rbac) > presence.MAX_RBAC:
             raise ValueError(f"its rbac is over {presence.MAX_RBAC >> 10} KiB")

@@ -218,7 +218,7 @@ class Guard(ABC):
 
     def _sign(self, encoded: bytes) -> bytes:
         """The properties, with the sender's true type and id: ESP32 boards send neither."""
-        kept = signature(self.side, self.caller.client_id)
+        kept = []
         for key, value in packets.read_properties(encoded):
             if key == packets.ALIAS:
                 raise Refusal(Reason.BAD_ALIAS, "topic aliases were not offered")
@@ -231,7 +231,7 @@ class Guard(ABC):
             kept.append((key, value))
         if len(kept) > MAX_SENT_PROPERTIES:
             raise Denied(f"the message has over {MAX_SENT_PROPERTIES} properties")
-        return packets.write_properties(kept)
+        return packets.write_properties(signature(self.side, self.caller.client_id) + kept)
 
 
 def read_topic(encoded: bytes, prefix: bytes = topics.PREFIX.encode()) -> Topic:

@@ -21,8 +21,6 @@ _CHECKED_METHODS = (*_SUBJECTS, "completion/complete")
 _CHECKED_PARAMS = frozenset(("name", "uri", "ref", "arguments", "_meta"))
 _LISTS = ("tools", "name"), ("resources", "uri"), ("resourceTemplates", "uriTemplate")
 
-_decode_text = msgspec.json.Decoder(str).decode
-
 
 class Denied(Exception):
     """One packet goes no further. The connection stays."""
@@ -80,7 +78,7 @@ def read(payload: bytes) -> Checked:
     try:
         envelope = _decode_envelope(payload)
         method, params = envelope.method or "", envelope.params or {}
-        subject = _decode_text(params[_SUBJECTS[method]]) if method in _SUBJECTS else ""
+        subject = jsonrpc.decode_text(params[_SUBJECTS[method]]) if method in _SUBJECTS else ""
     except KeyError:
         raise Denied(f"{method} needs params.{_SUBJECTS[method]}") from None
     except jsonrpc.BAD_JSON as error:
