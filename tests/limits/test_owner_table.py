@@ -1,0 +1,538 @@
+"""The limits on devices, upstreams, custom tools, operating and the simulator, and what follows."""
+
+import json
+import signal
+import socket
+import ssl
+from math import inf
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import gevent
+import pytest
+from msgspec.structs import replace
+from werkzeug.wrappers import Request
+
+from tests.core.test_late_answers import FORM, Edge, Server, call
+from tests.kit.test_server import Peer
+from tests.limits.test_work import view_of
+from trunkline import sim
+from trunkline.actors import audit, owner
+from trunkline.cli.manage import echo
+from trunkline.core import jsonrpc, presence, topics, wire
+from trunkline.core.audit import Line
+from trunkline.core.gate import packets
+from trunkline.core.jsonrpc import encode
+from trunkline.core.session.session import NotSent
+from trunkline.core.settings import Settings
+from trunkline.core.topics import Kind, Topic
+from trunkline.mesh.query import QueryError
+from trunkline.net.scope import Scope
+from trunkline.services import control
+from trunkline.services.connector import guest, hosted
+from trunkline.services.connector.device import DeviceSession
+from trunkline.services.connector.discovery import Discovery
+from trunkline.services.connector.fleet import Fleet
+from trunkline.services.connector.listings import Source, admit
+from trunkline.services.http.console import api
+from trunkline.services.upstream import instance
+from trunkline.services.upstream.grpc.channel import GrpcInstance
+from trunkline.services.upstream.http import connection, posting
+from trunkline.services.upstream.http.connection import Connection, Connections, Exchange
+from trunkline.tools import ToolType
+
+LEGACY = "2025-11-25"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """It moves only when it is set, or slept on."""
+
+    def sleep(seconds):
+        clock.now += seconds
+
+    clock = SimpleNamespace(now=1000.0, monotonic=lambda: clock.now, sleep=sleep)
+    for module in connection, control, guest, hosted, instance, owner:
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def scope():
+    scope = Scope(pytest.fail)
+    yield scope
+    scope.close()
+
+
+@pytest.fixture
+def process(tmp_path):
+    home = SimpleNamespace(run=tmp_path, logs=tmp_path, key=str.encode, socket=tmp_path.joinpath)
+    process = MagicMock(settings=Settings(), home=home, source="n/p", stopping=False)
+    process.name = "p"
+    return process
+
+
+def calls(count, **changes):
+    return [replace(call(LEGACY, inf), id=number, **changes) for number in range(count)]
+
+
+def submit(session, some):
+    edge = Edge()
+    for one in some:
+        session.submit(edge, one)
+    return edge.heard
+
+
+# Devices and MQTT clients.
+
+
+def online(**params):
+    return jsonrpc.notification(presence.ONLINE, encode(params))
+
+
+def padded(size):
+    """An object of so many bytes."""
+    return {"a": "x" * (size - len('{"a":""}'))}
+
+
+@pytest.mark.parametrize(
+    ("make", "limit", "cause"),
+    [
+        (lambda size: online().ljust(size), 2 * 2**20, "larger than 2 MiB"),
+        (lambda size: online(meta=padded(size) | {"tools": [1], "rbac": {}}), 2**14, "16 KiB"),
+        (lambda size: online(meta={"rbac": padded(size)}), 2**16, "64 KiB"),
+    ],
+    ids=["whole", "meta", "rbac"],
+)
+def test_a_presence_and_its_parts_are_bounded(make, limit, cause):
+    assert presence.read(make(limit))
+    with pytest.raises(ValueError, match=cause):
+        presence.read(make(limit + 1))
+
+
+def test_a_device_s_description_is_cut():
+    assert presence.read(online(description="é" * 2049)).description == "é" * 2048
+
+
+def test_a_tool_with_too_many_patterns_is_withheld():
+    def tool(count):
+        properties = {f"p{number}": {"pattern": "^a"} for number in range(count)}
+        return {"name": f"t{count}", "inputSchema": {"type": "object", "properties": properties}}
+
+    listing = admit(Source((("tools/list", encode([tool(64), tool(65)])),)))
+    assert [tool["name"] for tool in json.loads(listing.tools)] == ["t64"]
+    assert list(listing.notes) == ["tool 't65' is withheld: its schema has more than 64 patterns"]
+
+
+@pytest.mark.parametrize(("max_message", "max_packet"), [(5000, 2**20), (2**20, 5400)])
+def test_a_call_too_large_for_a_device_or_its_broker_is_not_sent(max_message, max_packet):
+    link = SimpleNamespace(max_message=max_message, max_packet=max_packet)
+    device = DeviceSession(MagicMock(desk=Server(LEGACY).desk, link=link), ("d", "t"))
+    fitting = replace(call(LEGACY), method="ping", params=encode(padded(5000)))
+    assert device.prepare(fitting) == fitting.params
+    with pytest.raises(NotSent, match=r"has 5200 bytes, and at most 5\d\d\d reach Device d"):
+        device.prepare(replace(fitting, meta=encode(padded(200))))
+
+
+def test_only_so_many_unseen_targets_are_looked_up_at_once(process):
+    link = MagicMock(prefix=topics.PREFIX, component="mcp-client", client_id="c")
+    fleet = Fleet(process, MagicMock())
+    link.discovery = Discovery(link, list, lambda _: None)
+    fleet.link, fleet.desk, fleet._sessions = link, Server(LEGACY).desk, {}
+    fleet.roster, fleet.arrivals = SimpleNamespace(records={}), MagicMock()
+    fleet.arrivals.is_reserved.return_value = False
+    assert link.discovery.look_up([(f"d{number}", "valve") for number in range(1999)])
+    assert fleet.session_for(replace(call(LEGACY), target="last"))
+    with pytest.raises(NotSent, match="being looked up") as refusal:
+        fleet.session_for(replace(call(LEGACY), target="extra"))
+    assert refusal.value.outcome == "busy"
+    link.scope.later.call_args.args[1]()  # The last lookup ends.
+    assert fleet.session_for(replace(call(LEGACY), target="extra"))
+
+
+class Hosted(hosted.HostedServer):
+    """With no broker. Each request is answered as soon as it is dispatched."""
+
+    def __init__(self, process):
+        self.ran, self.said = [], []
+        dispatcher = MagicMock(request=self._run)
+        super().__init__(process, MagicMock(), "notes", (MagicMock(), MagicMock(), dispatcher))
+        self.sweep = self.scope.every.call_args.args[1]
+
+    def publish(self, topic, data):
+        self.said.append((topics.parse(topic.decode()).cid, json.loads(data)))
+        return True
+
+    def ask(self, cid, method, id=0):
+        kind = Kind.CONTROL if method == "initialize" else Kind.RPC
+        request = jsonrpc.request(b"%d" % id, method, encode({"protocolVersion": LEGACY}))
+        sender = packets.write_properties([packets.user_property(topics.CLIENT_ID, cid)])
+        self.on_message(packets.Publish(self._topic(kind, cid).encode(), request, sender))
+
+    def clients(self):
+        return [topics.parse(topic.decode()).cid for topic in self.guests]
+
+    def _run(self, exchange):
+        self.ran.append(exchange.method)
+        exchange.sink.finish(b"")
+
+
+GOODBYE = json.loads(jsonrpc.notification(presence.DISCONNECTED))
+
+
+def test_a_full_hosted_server_refuses_until_a_session_has_been_idle_a_minute(
+    process, clock, monkeypatch
+):
+    assert hosted.MAX_SESSIONS == 10_000
+    monkeypatch.setattr(hosted, "MAX_SESSIONS", 2)
+    server = Hosted(process)
+    for cid in "busy", "idle":
+        server.ask(cid, "initialize")
+    clock.now += 59
+    server.ask("busy", "ping", 1)
+    server.ask("new", "initialize")
+    cid, refusal = server.said.pop()
+    assert (cid, refusal["error"]["code"]) == ("new", jsonrpc.OVERLOADED)
+    assert server.clients() == ["busy", "idle"]
+    clock.now += 1
+    server.ask("new", "initialize")
+    assert server.said == [("idle", GOODBYE)] and server.clients() == ["busy", "new"]
+
+
+def test_a_hosted_server_ends_a_session_that_is_idle_for_an_hour(process, clock):
+    server = Hosted(process)
+    for cid in "older", "newer":
+        server.ask(cid, "initialize")
+        clock.now += 1
+    clock.now += 3598
+    server.sweep()
+    assert server.said == [("older", GOODBYE)] and server.clients() == ["newer"]
+
+
+def test_a_duplicate_runs_again_only_after_4096_other_requests(process):
+    server = Hosted(process)
+    server.ask("c", "initialize")
+    for id in range(1, 8191):
+        server.ask("c", "ping", id)
+    server.ran.clear()
+    server.ask("c", "ping", 4095)  # The oldest of the last 4,096.
+    assert not server.ran
+    for id in 8191, 4095:
+        server.ask("c", "ping", id)
+    assert len(server.ran) == 2
+
+
+def test_a_duplicate_runs_again_only_after_two_minutes(process, clock):
+    server = Hosted(process)
+    server.ask("c", "initialize")
+    clock.now += 121
+    server.ask("c", "ping", 1)
+    for seconds, runs in (0, 1), (60, 1), (60, 1), (1, 2):
+        clock.now += seconds
+        server.sweep()
+        server.ask("c", "ping", 1)
+        assert server.ran.count("ping") == runs
+
+
+# Upstreams.
+
+
+def test_the_bytes_that_wait_for_a_device_or_an_instance_are_bounded():
+    server = Server(LEGACY)
+    server.ready = False
+    (refusal,) = submit(server, calls(9, params=bytes(16 * 2**20 + 1)))
+    assert (refusal.id, refusal.outcome, server.waiting) == (8, "busy", 8)
+
+
+def slot_on(desk):
+    return MagicMock(pool=MagicMock(desk=desk, settings=Settings()))
+
+
+def test_calls_past_a_grpc_channel_s_places_wait():
+    channel = GrpcInstance(MagicMock(), slot_on(Server(LEGACY).desk))
+    channel.scope, channel.ready, channel._up = MagicMock(), True, True
+    assert not submit(channel, calls(258))
+    assert (len(channel.running), channel.waiting) == (256, 2)
+    channel._forget(next(iter(channel.running)))
+    assert channel.waiting == 1
+
+
+class Wire:
+    """A connection to an HTTP server that never answers."""
+
+    def send(self, exchange):
+        exchange.connection = self
+
+
+class Posting(posting.HttpInstance):
+    def __init__(self):
+        super().__init__(MagicMock(), slot_on(Server(LEGACY).desk))
+        self.scope, self.ready, self.wanted = MagicMock(), True, 0
+        self.connections.grow = lambda wanted: setattr(self, "wanted", wanted)
+
+    def head(self, job):
+        return b""
+
+    def on_response(self, exchange):
+        raise AssertionError
+
+    def connect(self):
+        """Make the connections that it asks for."""
+        self.flush()
+        while self.wanted > 0:
+            self.wanted -= 1
+            self.connections.open.add(made := Wire())
+            self.connections.rest(made)
+            self.connections.on_free()
+
+
+def test_calls_past_an_http_instance_s_connections_wait(clock):
+    server = Posting()
+    heard = submit(server, calls(514))
+    server.connect()
+    assert (len(server.running), server.waiting, heard) == (512, 2, [])
+
+
+@pytest.fixture
+def pool(scope):
+    return Connections(scope, MagicMock(), 2**20, lambda: None, pytest.fail)
+
+
+@pytest.fixture
+def link(pool):
+    """A connection of the pool, and the server's end of it."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        pool.open.add(made := Connection(pool, ours.detach(), None))
+        yield made, theirs
+
+
+def until(condition):
+    with gevent.Timeout(60):
+        while not condition():
+            gevent.sleep(0.002)
+
+
+def test_an_idle_http_connection_is_closed(pool, link, clock):
+    pool.rest(idle := link[0])
+    clock.now += 3.9
+    pool.sweep()
+    assert pool.has_idle() and not idle.stream.closed
+    clock.now += 0.2
+    assert not pool.has_idle()
+    pool.sweep()
+    assert idle.stream.closed
+
+
+def test_an_http_response_whose_headers_go_on_and_on_fails(link):
+    (ours, theirs), ended = link, []
+    ours.send(exchange := Exchange(b"", pytest.fail, ended.append))
+    theirs.sendall(b"HTTP/1.1 200 OK\r\nx: ".ljust(2**16 + 1, b"x"))
+    theirs.shutdown(socket.SHUT_WR)
+    until(lambda: ended)
+    assert "more than 64 KiB of headers" in exchange.failure
+    assert exchange.status not in posting.REFUSALS
+
+
+def test_a_tls_handshake_that_gets_no_answer_is_given_up(scope, monkeypatch):
+    assert connection.CONNECT_TIMEOUT == 10
+    monkeypatch.setattr(connection, "CONNECT_TIMEOUT", 0.05)
+    ours, theirs = socket.socketpair()
+    dial = MagicMock()
+    dial.return_value.__enter__.return_value.detach = ours.detach
+    monkeypatch.setattr(connection, "socket", MagicMock(create_connection=dial))
+    origin = MagicMock(scheme="https", host="localhost", tls=ssl.create_default_context())
+    with theirs:
+        Connections(scope, origin, 2**20, pytest.fail, (causes := []).append).grow(1)
+        until(lambda: causes)
+    assert "the TLS handshake timed out" in causes[0] and dial.call_args.args[1] == 0.05
+
+
+class Keeper(owner.Owner):
+    """The owner of one server."""
+
+    def __init__(self, process):
+        super().__init__(process)
+        self.scope, self.server = MagicMock(), Server(LEGACY)
+        self.open()
+
+    def session_for(self, call):
+        return self.server
+
+
+def test_a_client_s_subscriptions_are_bounded(process):
+    keeper, edge = Keeper(process), Edge()
+    for one in calls(1001, method="resources/subscribe"):
+        keeper.take(edge, replace(one, name=f"note://{one.id}"))
+    (refusal,) = edge.heard
+    assert (refusal.id, refusal.status) == (1000, wire.Status.ERROR)
+    assert b"1000 subscriptions" in refusal.body and len(keeper.server.sent) == 1000
+
+
+def test_questions_that_wait_for_clients_are_bounded_in_number_and_time():
+    server, edge = Server(LEGACY), Edge()
+    server.submit(edge, call(LEGACY))
+    for id in range(1025):
+        server.say(id=id, method="elicitation/create", params=FORM)
+    (refusal,) = server.sent[1:]
+    assert refusal["id"] == len(edge.heard) == 1024 and "Too many" in refusal["error"]["message"]
+    server.now = 599.0
+    server.desk.expire()
+    assert len(server.desk.questions) == 1024
+    server.now = 600.0
+    server.desk.expire()
+    assert not server.desk.questions and sum("error" in sent for sent in server.sent) == 1025
+
+
+def test_a_server_s_output_is_logged_in_part_and_its_last_lines_are_kept(clock, monkeypatch):
+    monkeypatch.setattr(instance, "log", log := MagicMock())
+    remarks = instance.Remarks("noisy", ())
+    for number in range(150):
+        remarks.add("stderr", b"%d" % number)
+    assert list(remarks.lines) == [str(number) for number in range(130, 150)]
+    for seconds in 9, 1:
+        clock.now += seconds
+        remarks.add("stderr", b"%d" % seconds * 1001)
+    logged = [made.kwargs["line"] for made in log.info.call_args_list]
+    assert logged == [*map(str, range(100)), "1" * 1000] and log.warning.call_count == 1
+
+
+# Custom tools.
+
+
+@pytest.fixture
+def notes():
+    tools = ToolType("notes")
+
+    @tools.resource("note://{name}")
+    def note(name: str):
+        return "found"
+
+    return Peer(tools)
+
+
+def test_a_module_s_subscriptions_are_bounded(notes):
+    for number in range(10_000):
+        assert notes.ask("resources/subscribe", uri=f"note://{number}") == {}
+    assert "too many" in notes.ask("resources/subscribe", uri="note://more")["message"]
+    notes.ask("resources/unsubscribe", uri="note://0")
+    assert notes.ask("resources/subscribe", uri="note://more") == {}
+
+
+def test_a_uri_that_is_too_long_matches_no_template(notes):
+    uri = "note://".ljust(2048, "x")
+    assert notes.ask("resources/read", uri=uri)["contents"][0]["text"] == "found"
+    assert notes.ask("resources/read", uri=uri + "x")["code"] == jsonrpc.RESOURCE_NOT_FOUND
+
+
+# Operating, the audit and the console.
+
+
+def test_a_process_that_does_not_stop_is_killed_after_the_longest_call(clock, monkeypatch):
+    def send(pid, number):
+        signals.append((number, round(clock.now - 1000)))
+        record.pid = None if number == signal.SIGKILL else pid
+
+    signals, record, home = [], SimpleNamespace(pid=7), MagicMock()
+    home.return_value.record = lambda _: record
+    for name, double in ("Home", home), ("send", send), ("manager_of", lambda *_: "run"):
+        monkeypatch.setattr(control, name, double)
+    monkeypatch.setattr(control, "statuses", lambda *_: [])
+    slow = SimpleNamespace(call_timeout=90)
+    control.restart(SimpleNamespace(call_timeout=60, upstreams={"slow": slow}), ["gate"])
+    assert signals == [(signal.SIGTERM, 0), (signal.SIGKILL, 100)]
+
+
+def test_a_process_that_does_not_come_up_is_named(clock, monkeypatch):
+    row = {"name": "gate", "state": "stopped", "problem": None}
+    monkeypatch.setattr(control, "statuses", lambda *_: [row] if clock.now < 1031 else [])
+    with pytest.raises(QueryError, match="gate is not up"):
+        control.wait_until_up(Settings(), ["gate"])
+    assert round(clock.now - 1000) == 30
+
+
+def test_lines_for_a_stalled_reader_are_dropped(monkeypatch):
+    monkeypatch.setattr(echo, "threading", MagicMock())  # Nothing takes a line.
+    output = echo.Echo()
+    for number in range(10_001):
+        output.text(str(number))
+    assert list(output._queue.queue) == [str(number) for number in range(10_000)]
+
+
+def test_failed_calls_are_all_answered_and_logged_at_a_bounded_rate(process, clock, monkeypatch):
+    monkeypatch.setattr(owner, "log", log := MagicMock())
+    keeper, edge, process.stopping = Keeper(process), Edge(), True
+    for second in 1, 2:
+        for one in calls(30):
+            keeper.take(edge, one)
+        assert (len(edge.heard), log.warning.call_count) == (30 * second, 20 * second)
+        clock.now += 1
+
+
+@pytest.fixture
+def recorder(process):
+    """An audit that has seen a call to each of 250 servers."""
+    recorder = audit.Audit(process)
+    recorder.open()
+    for number in range(250):
+        recorder.record(Line("", "ann", "", "tools/call", f"s{number}", "echo", "", "ok"))
+    yield recorder
+    recorder.scope.close()
+
+
+def test_further_servers_are_counted_under_an_empty_label(recorder):
+    samples = [sample for sample in recorder.metrics() if sample.name == "calls_total"]
+    counts = {sample.labels["server"]: sample.value for sample in samples}
+    assert (len(counts), counts[""], sum(counts.values())) == (200, 51, 250)
+
+
+def test_the_console_shows_the_latest_calls_of_all_processes(process, recorder, monkeypatch):
+    list(recorder.metrics())
+    recent = json.loads(encode(process.answer.call_args.args[2]()))
+    assert [line["server"] for line in recent] == [f"s{number}" for number in range(50, 250)]
+    answers = {"http-0": recent, "gate": [{"time": inf}]}
+    monkeypatch.setattr(api, "query_all", lambda *_: answers)
+    shown = api.Api(process, None).answer(Request.from_values("/console/api/calls"), None)
+    assert (len(shown), shown[0]["process"], shown[-1]["server"]) == (200, "gate", "s51")
+
+
+def test_the_console_lists_only_so_many_tools_and_finds_the_rest(process):
+    catalogue = view_of({"tools/list": [{"name": f"t{number}"} for number in range(501)]}).catalogue
+    console = api.Api(process, SimpleNamespace(catalogue=catalogue))
+    page = console.answer(Request.from_values("/console/api/tools"), None)
+    assert (page["total"], len(page["tools"])) == (501, 500)
+    assert console.answer(Request.from_values("/console/api/tools?search=t500"), None)["tools"]
+
+
+# The simulator.
+
+
+def heard(cid, method):
+    properties = SimpleNamespace(UserProperty=[(topics.CLIENT_ID, cid)])
+    request = jsonrpc.request(b"1", method, b"{}")
+    return SimpleNamespace(payload=request, properties=properties)
+
+
+def test_a_simulated_device_closes_its_oldest_session():
+    device, answered = sim.Device("d", ToolType("t")), []
+    device._subscribe, device._publish = lambda *_: None, lambda topic, _: answered.append(topic)
+    for number in range(1025):
+        device._on_message(Topic(Kind.CONTROL, "d", "t"), heard(f"c{number}", "initialize"))
+    answered.clear()
+    for cid in "c0", "c1":
+        device._on_message(Topic(Kind.RPC, "d", "t", cid), heard(cid, "ping"))
+    assert answered == [Topic(Kind.RPC, "d", "t", "c1").text()]
+
+
+def test_a_simulated_device_drops_the_older_half_of_its_calls():
+    device = sim.Device("d", ToolType("t"))
+    for number in range(100_001):
+        device._record("on", number)
+    assert (len(device.calls), device.calls[0]) == (50_001, ("on", 50_000))
+
+
+def test_a_simulated_client_drops_its_oldest_notification():
+    client, topic = sim.Client(), Topic(Kind.SERVER_CAPABILITY, "d", "t")
+    for number in range(10_001):
+        client._on_message(topic, SimpleNamespace(payload=b'{"method":"n%d"}' % number))
+    assert (len(client.notifications), client.notifications[0]) == (10_000, {"method": "n1"})
