@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import jwt
+
 from trunkline.config import load
 from trunkline.mesh.home import Home
 from trunkline.services import control
@@ -31,6 +33,10 @@ MODERN = "2026-07-28"
 _reserved = tempfile.gettempdir() + f"/trunkline-test-ports-{os.getuid()}"
 _reservations = os.open(_reserved, os.O_RDWR | os.O_CREAT, 0o600)
 _ports = itertools.count(random.SystemRandom().randrange(20_000))
+
+
+def signed(claims, key, algorithm="HS256", headers=None):
+    return jwt.encode(claims, jwt.Key.load(key, algorithm), headers=headers)
 
 
 def free_port() -> int:

@@ -33,7 +33,8 @@ def guarded(
     rules.append({"condition": "select * where is_not_null(claims.tenant)"} | grant)
     config = config | {"jwt_secret": secret, "http_client_rules": {"load_file": "rules.json"}}
     claims = {"sub": "ann", "tenant": "acme", "groups": ["staff"], "exp": int(time.time()) + 3600}
-    headers = {"Authorization": f"Bearer {jwt.encode(claims, secret)}"}
+    token = jwt.encode(claims, jwt.Key.load(secret, "HS256"))
+    headers = {"Authorization": f"Bearer {token}"}
     return bench.trunkline(config, {"rules.json": rules}), headers
 
 

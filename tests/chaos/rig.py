@@ -8,7 +8,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import grpc
-import jwt
 from google.protobuf.json_format import MessageToDict, ParseDict
 from mcp_grpc_transport_proto import mcp_messages_pb2 as pb
 from mcp_grpc_transport_proto import mcp_pb2_grpc
@@ -17,7 +16,7 @@ from tests.chaos import recorder
 from tests.chaos.proxy import Proxy
 from tests.fixtures.grpc_server import Planner
 from tests.fixtures.raw_web import Web
-from tests.harness import ROOT, Mcp, Tree, eventually
+from tests.harness import ROOT, Mcp, Tree, eventually, signed
 from tests.upstream.kit import AUTH, SECRET, block
 from trunkline.sim import Device
 
@@ -33,7 +32,7 @@ broker_suggested_server_name_filters { load_file = "filters.json", deny_if_no_ma
 
 def bearer(subject, seconds=86_400):
     claims = {"sub": subject, "exp": int(time.time() + seconds)}
-    return {"Authorization": f"Bearer {jwt.encode(claims, SECRET)}"}
+    return {"Authorization": f"Bearer {signed(claims, SECRET)}"}
 
 
 def family(pid):

@@ -4,12 +4,11 @@ import json
 import time
 from urllib.parse import quote
 
-import jwt
 import pytest
 
 from tests.doubles import Esp32Device, Tool
 from tests.doubles.base import BARE_TOOL, TOOLS
-from tests.harness import Mcp, Tree, eventually
+from tests.harness import Mcp, Tree, eventually, signed
 from trunkline.demo import lamp
 from trunkline.sim import Device
 
@@ -40,7 +39,7 @@ def tree(tmp_path_factory):
 
 
 def caller(tree, subject, path="", **headers):
-    token = jwt.encode({"sub": subject, "exp": time.time() + 600}, SECRET)
+    token = signed({"sub": subject, "exp": time.time() + 600}, SECRET)
     return Mcp(tree.url + path, {"Authorization": f"Bearer {token}"} | headers)
 
 

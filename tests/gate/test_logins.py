@@ -4,7 +4,6 @@ import ssl
 import time
 from contextlib import suppress
 
-import jwt
 import mqtt5
 import pytest
 from paho.mqtt.client import WebsocketConnectionError
@@ -21,7 +20,7 @@ from tests.gate.peers import (
     online,
     request,
 )
-from tests.harness import eventually, free_port
+from tests.harness import eventually, free_port, signed
 from trunkline.mesh.query import query
 
 SECRET = "0f9c1d7e5b3a48268d4c7e91a2b6f053"
@@ -55,7 +54,7 @@ def tree(tmp_path_factory):
 
 
 def token(audience="mqtt", lifetime=600, secret=SECRET, **claims):
-    return jwt.encode({"aud": audience, "exp": time.time() + lifetime} | claims, secret)
+    return signed({"aud": audience, "exp": time.time() + lifetime} | claims, secret)
 
 
 def test_passwords(peers, tree):

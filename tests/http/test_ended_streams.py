@@ -5,9 +5,7 @@ import json
 import signal
 import time
 
-import jwt
-
-from tests.harness import Mcp, Tree, eventually
+from tests.harness import Mcp, Tree, eventually, signed
 from tests.http.parts import FILES, record, rpc
 from trunkline.mesh.query import query
 
@@ -15,7 +13,7 @@ SECRET = "0123456789abcdef" * 2
 
 
 def bearer(name, seconds=600):
-    token = jwt.encode({"sub": name, "exp": time.time() + seconds}, SECRET)
+    token = signed({"sub": name, "exp": time.time() + seconds}, SECRET)
     return {"Authorization": f"Bearer {token}"}
 
 

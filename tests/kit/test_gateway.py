@@ -4,11 +4,10 @@ import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import jwt
 import mcp
 import pytest
 
-from tests.harness import ROOT, Mcp, Tree, eventually
+from tests.harness import ROOT, Mcp, Tree, eventually, signed
 from trunkline.sim import Client
 from trunkline.tools.lanes import MAX_THREADS
 
@@ -66,7 +65,7 @@ def open_tree(tmp_path_factory):
 
 
 def caller(tree, subject="ann"):
-    token = jwt.encode({"sub": subject, "exp": time.time() + 600}, SECRET)
+    token = signed({"sub": subject, "exp": time.time() + 600}, SECRET)
     return Mcp(tree.url, {"Authorization": f"Bearer {token}"})
 
 

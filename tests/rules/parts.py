@@ -3,16 +3,14 @@
 import re
 import time
 
-import jwt
-
-from tests.harness import ROOT, Mcp
+from tests.harness import ROOT, Mcp, signed
 from tests.http.parts import Events, session_headers
 
 SECRET = "3f9c1b7e5a2d48c6b0e19f7a6d5c4b3a"
 
 
 def token(sub="ann", ttl=600, secret=SECRET, **claims):
-    return jwt.encode({"sub": sub, "exp": time.time() + ttl} | claims, secret, "HS256")
+    return signed({"sub": sub, "exp": time.time() + ttl} | claims, secret)
 
 
 def client(tree, bearer, path="", **options):

@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.harness import signed
 from trunkline.core.claims import Rejected, Verified, insufficient, judge
 from trunkline.core.settings import Settings
 from trunkline.core.settings.kinds import SettingError
@@ -164,7 +165,7 @@ def test_each_family_of_keys(rsa_key):
     keys = key_set({"kty": "odd"}, *(jwk(key, name, kid=name) for name, key in privates.items()))
     for name, key in privates.items():
         for headers, expected in (None, {"a": 1}), ({"kid": "new"}, UNKNOWN_KEY):
-            token = jwt.encode({"a": 1}, key, name, headers)
+            token = signed({"a": 1}, key, name, headers)
             assert signed_claims(token, keys, by_secret=False) == expected
 
 
@@ -183,8 +184,8 @@ def assemble(header, payload, secret=SECRET):
     def part(data):
         return base64.urlsafe_b64encode(data).rstrip(b"=")
 
-    signed = part(json.dumps(header).encode()) + b"." + part(payload)
-    return (signed + b"." + part(hmac.digest(secret.encode(), signed, "sha256"))).decode()
+    front = part(json.dumps(header).encode()) + b"." + part(payload)
+    return (front + b"." + part(hmac.digest(secret.encode(), front, "sha256"))).decode()
 
 
 def test_a_token_does_not_choose_how_it_is_checked(rsa_key):
@@ -194,7 +195,7 @@ def test_a_token_does_not_choose_how_it_is_checked(rsa_key):
     for token, keys in (
         (jwt.encode({}, None, "none"), secret),
         (jwt.encode({}, None, "none"), public),
-        (jwt.encode({}, rsa_key, "RS256"), secret),
+        (signed({}, rsa_key, "RS256"), secret),
         (by_hmac, public),
     ):
         assert "algorithm" in signed_claims(token, keys, by_secret=keys is secret).cause

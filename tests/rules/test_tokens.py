@@ -12,7 +12,7 @@ import jwt
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.harness import Mcp, Tree, eventually
+from tests.harness import Mcp, Tree, eventually, signed
 from tests.rules.parts import SECRET, client, example, knock, stream_of, token
 from trunkline.core.principal import OPERATOR_KEY, operator_token
 from trunkline.demo import lamp, thermostat
@@ -34,7 +34,7 @@ class Issuer(ThreadingHTTPServer):
     def token(self, name="first", **changes):
         claims = {"iss": ISSUER, "aud": [RESOURCE, "account"], "exp": time.time() + 600}
         claims |= {"sub": "ann", "scope": "openid mcp", "realm_access": {"roles": ["ops"]}}
-        return jwt.encode(claims | changes, self.key(name), "ES256", {"kid": name})
+        return signed(claims | changes, self.key(name), "ES256", {"kid": name})
 
 
 class KeysHandler(BaseHTTPRequestHandler):

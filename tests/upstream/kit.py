@@ -12,9 +12,7 @@ import time
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-import jwt
-
-from tests.harness import MODERN, ROOT, Mcp, eventually
+from tests.harness import MODERN, ROOT, Mcp, eventually, signed
 from trunkline.services import control
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -113,7 +111,7 @@ class Caller(Mcp):
         headers = {}
         if user:
             claims = {"sub": user, "exp": time.time() + 3600, "aud": tree.url}
-            headers["Authorization"] = f"Bearer {jwt.encode(claims, SECRET)}"
+            headers["Authorization"] = f"Bearer {signed(claims, SECRET)}"
         super().__init__(f"{tree.url}/{server}".rstrip("/"), headers, version, capabilities)
         self.id = os.urandom(4).hex()
 

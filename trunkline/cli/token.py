@@ -89,4 +89,4 @@ def command(
     cause = verdict.cause if isinstance(verdict, Rejected) else ""
     if cause := cause or ("" if mqtt else insufficient(claims, settings)):
         raise Failure(f"this token would be refused: {cause}", 2)
-    click.echo(jwt.encode(claims, settings.jwt_secret, "HS256"))
+    click.echo(jwt.encode(claims, jwt.Key.load(settings.jwt_secret, "HS256")))

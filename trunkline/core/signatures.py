@@ -70,7 +70,7 @@ def signed_claims(token: str, keys: Sequence[Key], *, by_secret: bool) -> Claims
         for key in keys:
             if algorithm in key.algorithms and (key_id == key.id or None in (key_id, key.id)):
                 with suppress(jwt.InvalidSignatureError):
-                    payload = jwt.PyJWS().decode(token, key.material, key.algorithms)
+                    payload = jwt.PyJWS().decode(token, jwt.Key.load(key.material, algorithm))
                     return msgspec.json.decode(payload, type=Claims)
     except (jwt.PyJWTError, *jsonrpc.BAD_JSON):
         return _MALFORMED
