@@ -172,7 +172,7 @@ class Owner(Actor, ABC):
     def _subscribe(self, edge: Edge, call: wire.Call, place: Place) -> None:
         name = call.caller.session
         subscriptions = self._client(name).subscriptions
-        if len(subscriptions) >= MAX_SUBSCRIPTIONS:
+        if len(subscriptions) >= MAX_SUBSCRIPTIONS and place not in subscriptions:
             cause = f"A client may have {MAX_SUBSCRIPTIONS} subscriptions."
             error = RpcError(jsonrpc.INVALID_PARAMS, cause).body()
             edge.send(wire.Reply(call.id, wire.Status.ERROR, error))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trunkline.core import jsonrpc, presence, quirks, revisions, wire
 from trunkline.core.arguments import Invalid
-from trunkline.core.jsonrpc import RpcError
+from trunkline.core.jsonrpc import Message, RpcError
 from trunkline.core.session.desk import Job
 from trunkline.core.session.session import Done, NotSent, Session
 from trunkline.core.session.survey import TOOLS, Survey
@@ -34,7 +34,7 @@ class DeviceSession(Session):
     """Calls wait in it from the start; they go out once `begin` has led to the device's tools."""
 
     __slots__ = (
-        "_credit", "_credited", "_fleet", "_link", "_silent_since", "_stock", "_surveying",
+        "_chatter_paid_at", "_fleet", "_link", "_silent_since", "_stock", "_surveying",
         "_unexplained", "_window", "checks", "cid", "dialect", "key", "record", "stale", "topic",
     )  # fmt: skip
     id_format = quirks.ID_FORMAT
@@ -51,8 +51,7 @@ class DeviceSession(Session):
         self._surveying = False
         self._stock: Stock | None = None  # What calls are checked against.
         self._window = 0
-        self._credit, self._credited = CHATTER_RATE, self.last_used
-        self._silent_since = 0.0
+        self._chatter_paid_at = self._silent_since = 0.0
 
     def begin(self, record: Record) -> None:
         self.record = record
@@ -63,17 +62,22 @@ class DeviceSession(Session):
     def take(self, data: bytes) -> None:
         """A message from the device."""
         self._silent_since = 0.0
-        self._credit -= 1
-        if self._credit < 0 and not self._earn_credit() and b'"method"' in data:
-            self._fleet.dropped += 1
-        elif len(data) < 256 and _GOODBYE in data and _says_goodbye(data):
+        try:
+            self.receive(data)
+        except RpcError as error:
+            self._fleet.complain(self.key, f"sent an unreadable message: {error.message}")
+            self.flush()
+
+    def heeds(self, message: Message) -> bool:
+        if message.method == presence.DISCONNECTED:
             self._fleet.end(self, f"{self.label} ended its session.")
-        else:
-            try:
-                self.receive(data)
-            except RpcError as error:
-                self._fleet.complain(self.key, f"sent an unreadable message: {error.message}")
-                self.flush()
+            return False
+        now = self.desk.clock()
+        if self._chatter_paid_at > now + 1:
+            self._fleet.dropped += 1
+            return False
+        self._chatter_paid_at = max(self._chatter_paid_at, now) + 1 / CHATTER_RATE
+        return True
 
     def survey(self) -> None:
         """Ask for the device's lists, the tools first, as calls wait for those."""
@@ -135,7 +139,6 @@ class DeviceSession(Session):
         if job is None:
             self._link.send(self.topic, data, sent_by(_CLIENT, self.cid))
             return
-        self._credit += 1
         self._silent_since = self._silent_since or self.last_used
         gated = self._fleet.process.settings.embeds_broker
         properties = expiring(_CLIENT, self.cid, job.deadline - self.last_used, gated=gated)
@@ -216,13 +219,6 @@ class DeviceSession(Session):
             refusal = f"The broker refused to pass a message to it (code {reason:#x})."
             self.lose(job.wire_id, refusal if reason >= FAILURE else "It is not connected.")
 
-    def _earn_credit(self) -> bool:
-        now = self.desk.clock()
-        self._credit = min(int((now - self._credited) * CHATTER_RATE), CHATTER_RATE) - 1
-        if self._credit >= 0:
-            self._credited = now
-        return self._credit >= 0
-
     def _on_tools_listed(self, survey: Survey) -> None:
         if self.closed:
             return
@@ -299,13 +295,3 @@ class DeviceSession(Session):
             if jsonrpc.field(params, "arguments", dict) is None:
                 return jsonrpc.encode(params | {"arguments": {}})
         return call.params
-
-
-_GOODBYE = presence.DISCONNECTED.rpartition("/")[2].encode()
-
-
-def _says_goodbye(data: bytes) -> bool:
-    try:
-        return jsonrpc.parse(data).method == presence.DISCONNECTED
-    except RpcError:
-        return False

@@ -160,7 +160,8 @@ class Fleet(Owner):
             self._saved.discard(key)
         session = self._sessions.get(key)
         if session and session.record is None:
-            if record := self._unannounced.get(key):
+            room = len(self.roster.records) < self.process.settings.max_devices
+            if room and (record := self._unannounced.get(key)):
                 session.begin(record)
             else:
                 self.end(session, _offline(key))

@@ -3,7 +3,6 @@
 import secrets
 import time
 from math import inf
-from operator import attrgetter
 
 from trunkline.actors.edge.announcer import Announcer
 from trunkline.actors.edge.dispatcher import Dispatcher
@@ -158,7 +157,7 @@ class HostedServer(Connection):
         if former := self.guests.get(rpc):
             self.end(former)
         elif len(self.guests) >= MAX_SESSIONS:
-            idlest = min(self.guests.values(), key=attrgetter("last_used"))
+            idlest = min(self.guests.values(), key=lambda guest: (guest.calls > 0, guest.last_used))
             if not self._expire(idlest, YIELDING_IDLE):
                 raise overloaded("The server has too many sessions.")
         client = Client(Principal(identity, EVERYTHING), caller, cid, self.name)

@@ -23,6 +23,7 @@ from trunkline.core import jsonrpc, presence, topics, wire
 from trunkline.core.audit import Line
 from trunkline.core.gate import packets
 from trunkline.core.jsonrpc import encode
+from trunkline.core.revisions import MODERN
 from trunkline.core.session.session import NotSent
 from trunkline.core.settings import Settings
 from trunkline.core.topics import Kind, Topic
@@ -114,14 +115,50 @@ def test_a_device_s_description_is_cut():
     assert presence.read(online(description="é" * 2049)).description == "é" * 2048
 
 
-def test_a_tool_with_too_many_patterns_is_withheld():
-    def tool(count):
-        properties = {f"p{number}": {"pattern": "^a"} for number in range(count)}
-        return {"name": f"t{count}", "inputSchema": {"type": "object", "properties": properties}}
+def notes_on(schema):
+    tools = encode([{"name": "t", "inputSchema": {"type": "object"} | schema}])
+    return admit(Source((("tools/list", tools.replace(b"PATTERN", rb"\u0070attern")),))).notes
 
-    listing = admit(Source((("tools/list", encode([tool(64), tool(65)])),)))
-    assert [tool["name"] for tool in json.loads(listing.tools)] == ["t64"]
-    assert list(listing.notes) == ["tool 't65' is withheld: its schema has more than 64 patterns"]
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda count: {"properties": {f"pattern{n}": {"pattern": "^a"} for n in range(count)}},
+        lambda count: {"properties": {f"p{n}": {"PATTERN": "^a"} for n in range(count)}},
+        lambda count: {"patternProperties": {f"^a{n}": {} for n in range(count)}},
+    ],
+    ids=["values", "escaped", "names"],
+)
+def test_a_tool_with_too_many_patterns_is_withheld(make):
+    assert notes_on(make(64)) == ()
+    assert notes_on(make(65)) == ("tool 't' is withheld: its schema has more than 64 patterns",)
+
+
+@pytest.mark.parametrize("keyword", ["not", "propertyNames", "unevaluatedItems", "contentSchema"])
+def test_a_tool_that_is_nested_too_deeply_is_withheld(keyword):
+    def nested(depth):
+        return {keyword: nested(depth - 1)} if depth else {}
+
+    assert notes_on(nested(64)) == ()
+    assert notes_on(nested(65)) == ("tool 't' is withheld: its schema is nested more than 64 deep",)
+
+
+@pytest.mark.parametrize(("key", "batch"), [(b"method", 1), (rb"\u006dethod", 1), (b"method", 100)])
+def test_a_device_s_chatter_is_dropped_however_it_is_written_and_its_replies_are_not(key, batch):
+    clock, heard = Server(LEGACY), []
+    fleet = MagicMock(desk=clock.desk, link=MagicMock(max_packet=inf, max_message=inf))
+    fleet.process.settings = Settings()
+    device = DeviceSession(fleet, ("d", "t"))
+    device.version, device.ready = "2025-03-26", True
+    one = b'{"jsonrpc":"2.0","%b":"notifications/x"}' % key
+    for clock.now in 10.0, 20.0:
+        fleet.dropped = 0
+        for _ in range(5000 // batch):
+            device.take(one if batch == 1 else b"[%b]" % b",".join([one] * batch))
+        assert fleet.dropped in (2999, 3000)
+    job = device.request("tools/list", {}, heard.append)
+    device.take(jsonrpc.response(job.wire_id, b'{"method":1}'))
+    assert [reply.body for reply in heard] == [b'{"method":1}']
 
 
 @pytest.mark.parametrize(("max_message", "max_packet"), [(5000, 2**20), (2**20, 5400)])
@@ -197,6 +234,17 @@ def test_a_full_hosted_server_refuses_until_a_session_has_been_idle_a_minute(
     clock.now += 1
     server.ask("new", "initialize")
     assert server.said == [("idle", GOODBYE)] and server.clients() == ["busy", "new"]
+
+
+def test_an_idle_session_makes_way_though_an_older_one_has_a_call(process, clock, monkeypatch):
+    monkeypatch.setattr(hosted, "MAX_SESSIONS", 2)
+    server = Hosted(process)
+    for cid in "calling", "idle":
+        server.ask(cid, "initialize")
+        clock.now += 60
+    next(iter(server.guests.values())).calls = 1
+    server.ask("new", "initialize")
+    assert server.clients() == ["calling", "new"]
 
 
 def test_a_hosted_server_ends_a_session_that_is_idle_for_an_hour(process, clock):
@@ -290,6 +338,9 @@ def test_calls_past_an_http_instance_s_connections_wait(clock):
     server = Posting()
     heard = submit(server, calls(514))
     server.connect()
+    server.connections.open.add(spare := Wire())  # As after a cancellation.
+    server.connections.rest(spare)
+    server.connections.on_free()
     assert (len(server.running), server.waiting, heard) == (512, 2, [])
 
 
@@ -324,10 +375,11 @@ def test_an_idle_http_connection_is_closed(pool, link, clock):
     assert idle.stream.closed
 
 
-def test_an_http_response_whose_headers_go_on_and_on_fails(link):
+@pytest.mark.parametrize("end", [b"", b"x" * 30 + b"\r\ncontent-length: 2\r\n\r\n{}"])
+def test_an_http_response_whose_headers_go_on_and_on_fails(link, end):
     (ours, theirs), ended = link, []
     ours.send(exchange := Exchange(b"", pytest.fail, ended.append))
-    theirs.sendall(b"HTTP/1.1 200 OK\r\nx: ".ljust(2**16 + 1, b"x"))
+    theirs.sendall(b"HTTP/1.1 200 OK\r\nx: ".ljust(2**16 + 1, b"x") + end)
     theirs.shutdown(socket.SHUT_WR)
     until(lambda: ended)
     assert "more than 64 KiB of headers" in exchange.failure
@@ -362,11 +414,11 @@ class Keeper(owner.Owner):
 
 def test_a_client_s_subscriptions_are_bounded(process):
     keeper, edge = Keeper(process), Edge()
-    for one in calls(1001, method="resources/subscribe"):
-        keeper.take(edge, replace(one, name=f"note://{one.id}"))
+    for one in calls(1002, method="resources/subscribe"):  # The last repeats the first.
+        keeper.take(edge, replace(one, name=f"note://{one.id % 1001}"))
     (refusal,) = edge.heard
     assert (refusal.id, refusal.status) == (1000, wire.Status.ERROR)
-    assert b"1000 subscriptions" in refusal.body and len(keeper.server.sent) == 1000
+    assert b"1000 subscriptions" in refusal.body and len(keeper.server.sent) == 1001
 
 
 def test_questions_that_wait_for_clients_are_bounded_in_number_and_time():
@@ -382,6 +434,16 @@ def test_questions_that_wait_for_clients_are_bounded_in_number_and_time():
     server.now = 600.0
     server.desk.expire()
     assert not server.desk.questions and sum("error" in sent for sent in server.sent) == 1025
+
+
+def test_calls_that_are_parked_at_the_same_moment_are_bounded():
+    server = Server(LEGACY)
+    heard = submit(server, [replace(call(MODERN), id=number) for number in range(1030)])
+    for cause in list(server.running):
+        server.receive(jsonrpc.request(cause, "elicitation/create", encode(FORM)), cause)
+    server.run_timers()
+    assert len(heard) == len(server.desk.parked) == 1024
+    assert sum("Too many" in str(sent) for sent in server.sent) == 6
 
 
 def test_a_server_s_output_is_logged_in_part_and_its_last_lines_are_kept(clock, monkeypatch):
@@ -415,6 +477,7 @@ def test_a_module_s_subscriptions_are_bounded(notes):
     for number in range(10_000):
         assert notes.ask("resources/subscribe", uri=f"note://{number}") == {}
     assert "too many" in notes.ask("resources/subscribe", uri="note://more")["message"]
+    assert notes.ask("resources/subscribe", uri="note://0") == {}
     notes.ask("resources/unsubscribe", uri="note://0")
     assert notes.ask("resources/subscribe", uri="note://more") == {}
 

@@ -42,11 +42,16 @@ class Schema:
     def __init__(self, encoded: bytes) -> None:
         self.root: dict[str, Any] = jsonrpc.decode(encoded)
         self.unchecked: list[str] = []  # Patterns that only a backtracking engine can match.
-        if encoded.count(b'"pattern') > MAX_PATTERNS:
-            raise ValueError(f"its schema has more than {MAX_PATTERNS} patterns")
+        patterns = 0
         for part in _objects(self.root):
-            if isinstance(part.get("pattern"), str) and _BACKTRACKS.search(part["pattern"]):
-                self.unchecked.append(part.pop("pattern"))
+            if isinstance(by_pattern := part.get("patternProperties"), dict):
+                patterns += len(by_pattern)
+            if isinstance(part.get("pattern"), str):
+                patterns += 1
+                if _BACKTRACKS.search(part["pattern"]):
+                    self.unchecked.append(part.pop("pattern"))
+        if patterns > MAX_PATTERNS:
+            raise ValueError(f"its schema has more than {MAX_PATTERNS} patterns")
         if "json-schema.org" not in str(self.root.get("$schema", "")):
             self.root.pop("$schema", None)
         self.weight = weigh(self.root)

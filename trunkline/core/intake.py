@@ -17,7 +17,10 @@ MAX_NOTES = 50
 _TYPES = ("array", "boolean", "integer", "null", "number", "object", "string")
 _TABLES = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas")
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_SINGLES = ("items", "additionalProperties", "not", "if", "then", "else", "contains")
+_SINGLES = (
+    "items", "additionalItems", "unevaluatedItems", "contains", "additionalProperties",
+    "unevaluatedProperties", "propertyNames", "contentSchema", "not", "if", "then", "else",
+)  # fmt: skip
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 # Optional members that strict clients refuse if they hold anything else, null included.
 _MEMBERS: dict[str, type] = {

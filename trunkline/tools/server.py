@@ -239,7 +239,7 @@ class Session:
                 return {"resourceTemplates": listing(self.tools.templates)}
             case "resources/subscribe":
                 self._resource(uri := _text(params, "uri"))
-                if len(self.subscriptions) >= MAX_SUBSCRIPTIONS:
+                if len(self.subscriptions) >= MAX_SUBSCRIPTIONS and uri not in self.subscriptions:
                     raise RpcError(INVALID_PARAMS, "There are too many subscriptions")
                 self.subscriptions.add(uri)
             case "resources/unsubscribe":

@@ -74,7 +74,7 @@ class Connection:
         self._pool = pool
         self._parser = httptools.HttpResponseParser(self)
         self._body = Buffer(pool.limit)
-        self._head_size = 0
+        self._head_size = self._fields_size = 0  # As read so far; as parsed.
         self._events: list[Event] = []
         self._complete = self._reusable = False
         self.exchange: Exchange | None = None
@@ -92,16 +92,17 @@ class Connection:
 
     def send(self, exchange: Exchange) -> None:
         self.exchange, exchange.connection = exchange, self
-        self._head_size, self._complete = 0, False
+        self._head_size, self._fields_size, self._complete = 0, 0, False
         self.stream.write(exchange.request)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.exchange and not self.exchange.status:
             self.exchange.headers[name.lower()] = value
+            self._fields_size += len(name) + len(value)
 
     def on_headers_complete(self) -> None:
         exchange, status = self.exchange, self._parser.get_status_code()
-        if exchange and status >= 200:
+        if exchange and status >= 200 and self._fields_size <= MAX_HEAD:
             exchange.status = status
             kind = exchange.headers.get(b"content-type", b"")
             if status == 200 and kind.lower().startswith(b"text/event-stream"):

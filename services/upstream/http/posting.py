@@ -74,9 +74,9 @@ class HttpInstance(Instance):
     def can_send(self) -> bool:
         if self.paused or self._barriers or self._errands:
             return False
-        if self.connections.has_idle():
-            return True
         room = MAX_CONNECTIONS - len(self.connections.open) + len(self.connections.idle)
+        if room > 0 and self.connections.has_idle():
+            return True
         self.connections.grow(min(room, max(1, self.waiting)))
         return False
 

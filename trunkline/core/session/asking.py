@@ -24,13 +24,15 @@ from trunkline.core.session.desk import WITHDRAWN as WITHDRAWN
 if TYPE_CHECKING:
     from trunkline.core.session.session import Session
 
-MAX_QUESTIONS = 1024  # Unanswered, for one owner.
+MAX_QUESTIONS = 1024  # Unanswered, for one owner; and as many parked calls.
 MAX_INPUTS = 32  # Questions in one round of one call.
 MAX_ROUNDS = 16
 BURST = 0.05  # Questions that come within this time of the first make one round.
 NOT_YET = 0.25  # The pause before a call is repeated for a server that has asked nothing.
 MAX_COMPARED = 2**20  # Larger arguments must come back byte for byte, not only equal.
 STATE_PREFIX = "trunkline-parked:"
+
+_TOO_MANY = "Too many requests are waiting for clients."
 
 
 def on_request(session: Session, message: Message, cause: bytes) -> None:
@@ -97,7 +99,7 @@ def _ask(
 ) -> str:
     desk, handle = session.desk, secrets.token_urlsafe(12)
     if len(desk.questions) >= MAX_QUESTIONS:
-        raise RpcError(jsonrpc.INTERNAL_ERROR, "Too many requests are waiting for clients.")
+        raise RpcError(jsonrpc.INTERNAL_ERROR, _TOO_MANY)
     expires = desk.clock() + INPUT_TIMEOUT
     question = desk.questions[handle] = Question(session, job, expires, settle, request_id)
     if job:
@@ -123,8 +125,8 @@ class Parking:
         key = _key(request_id)
         if key in self._open:
             raise RpcError(jsonrpc.INVALID_REQUEST, "A request with this id is still open.")
-        if len(self._open) >= MAX_INPUTS or len(self._desk.parked) >= MAX_QUESTIONS:
-            raise RpcError(jsonrpc.INTERNAL_ERROR, "Too many requests are waiting for clients.")
+        if len(self._open) >= MAX_INPUTS:
+            raise RpcError(jsonrpc.INTERNAL_ERROR, _TOO_MANY)
         params.pop("elicitationId", None)
         self._open[key] = {"method": method, "params": params}, settle
         self._desk.later(BURST, self._park)
@@ -158,13 +160,19 @@ class Parking:
 
     def abandon(self) -> None:
         self._desk.parked.pop(self._state, None)
-        error = RpcError(jsonrpc.INTERNAL_ERROR, "The client did not answer.").body()
+        self._refuse("The client did not answer.")
+
+    def _refuse(self, cause: str) -> None:
+        error = RpcError(jsonrpc.INTERNAL_ERROR, cause).body()
         while self._open:
             self._open.popitem()[1][1](True, error)
 
     def _park(self) -> None:
         job = self._job
         if self._state or not self._open:
+            return
+        if len(self._desk.parked) >= MAX_QUESTIONS:
+            self._refuse(_TOO_MANY)
             return
         self._state = f"{STATE_PREFIX}{self._desk.source}:{secrets.token_urlsafe(18)}"
         self._desk.parked[self._state] = job

@@ -106,6 +106,10 @@ class Session(ABC):
         """Whether a waiting call must let others pass. Call `flush` when that ends."""
         return False
 
+    def heeds(self, message: Message) -> bool:
+        """Whether a request or a notification from the server is to be acted on."""
+        return True
+
     def on_unsent(self, job: Job) -> None:  # noqa: B027
         """A call has left without being with the server."""
 
@@ -204,6 +208,8 @@ class Session(ABC):
         if not message.method:
             wire_id = bytes(message.id)
             self._on_response(cause if cause and wire_id == jsonrpc.NULL else wire_id, message)
+        elif not self.heeds(message):
+            return
         elif message.jsonrpc != "2.0":  # A log line in JSON may well have a "method".
             raise jsonrpc.RpcError(jsonrpc.INVALID_REQUEST, 'Invalid message: it needs "jsonrpc"')
         elif message.id:
