@@ -51,7 +51,7 @@ class Grants(Actor):
         """Call back, perhaps at once, with the grant; with None if `rules` stays down."""
         if default := self._defaults.get(subject.kind):
             done(default)
-        elif cause := flaw(subject.fields):
+        elif cause := flaw(subject.fields, 1):
             done(Grant(f"the rules cannot read the caller's fields: {cause}"))
         elif len(self._queue) >= MAX_WAITING:
             self._give_up(done)

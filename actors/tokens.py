@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from trunkline.actors.base import Actor
 from trunkline.actors.listeners import Listeners
 from trunkline.core.claims import Purpose, Rejected, Verified, judge
 from trunkline.net.scope import Scope
+from trunkline.net.slices import Slices
 
 if TYPE_CHECKING:
     from trunkline.core.signatures import Key
@@ -36,6 +38,7 @@ class Tokens(Actor):
         self._url: str | None = None
         self._keys: list[Key] = []
         self._waiting: list[tuple[str, Purpose, Done]] = []
+        self._answering = Slices(self.scope)  # Those that have waited.
         self._problem = ""
         self._fetched, self._due = -inf, inf  # When the last fetch ended, and the next starts.
         self._cancel: Callable[[], object] = lambda: None
@@ -62,7 +65,7 @@ class Tokens(Actor):
         """Calls back at once, unless the issuer's keys must be fetched first."""
         if verdict := self._check(token, purpose, final=False):
             done(verdict)
-        elif len(self._waiting) >= MAX_WAITING:
+        elif len(self._waiting) + len(self._answering) >= MAX_WAITING:
             done(_NO_KEYS)
         else:
             self._waiting.append((token, purpose, done))
@@ -84,7 +87,7 @@ class Tokens(Actor):
         claims = signed_claims(token, self._keys, by_secret=self._url is None)
         if claims is UNKNOWN_KEY and not final:
             return None
-        if claims is UNKNOWN_KEY and self._problem:
+        if claims is UNKNOWN_KEY and (self._problem or not self._keys):
             return _NO_KEYS
         if isinstance(claims, Rejected):
             return claims
@@ -92,8 +95,11 @@ class Tokens(Actor):
 
     def _answer_waiting(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for token, purpose, done in waiting:
-            done(self._check(token, purpose, final=True) or _NO_KEYS)
+        for question in waiting:
+            self._answering.add(partial(self._answer, *question))
+
+    def _answer(self, token: str, purpose: Purpose, done: Done) -> None:
+        done(self._check(token, purpose, final=True) or _NO_KEYS)
 
     def _fetch_in(self, seconds: float) -> None:
         """Bring the next fetch forward. One that is under way is past due, and so stays."""

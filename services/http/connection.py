@@ -14,6 +14,7 @@ from trunkline.net.stream import Stream
 from trunkline.net.tls import TlsStream
 
 MAX_HEAD = 64 * 1024
+MAX_HEADERS = 256
 MAX_UPLOADS = 256 * 2**20  # Of all the bodies that are still arriving.
 SMALL_BODY = 64 * 1024  # Gets in even then, so that stalled uploads keep no ordinary call out.
 MAX_BACKLOG = 64 * 2**20  # Unread by one client.
@@ -68,6 +69,7 @@ class Connection:
         "_arriving",
         "_chunked",
         "_fed",
+        "_fed_before",
         "_headers",
         "_host",
         "_parser",
@@ -96,6 +98,7 @@ class Connection:
         self._arriving: Request | None = None  # Its head is in, its body is not.
         self._parts: list[bytes] = []
         self._size = self._fed = self._unread = 0
+        self._fed_before = 0  # For the last request. The start of this one may have been in it.
         self._queue: deque[Request] | None = None  # Pipelined.
         self._refusal: _Refusal | None = None
         self._serving = self.streaming = False
@@ -179,6 +182,8 @@ class Connection:
         name, headers = name.lower(), self._headers
         value = value.rstrip(b" \t")
         headers[name] = headers[name] + b", " + value if name in headers else value
+        if len(headers) > MAX_HEADERS:
+            raise _Refusal(431, f"The request has over {MAX_HEADERS} headers.")
 
     def on_headers_complete(self) -> None:
         parser, headers = self._parser, self._headers
@@ -186,7 +191,7 @@ class Connection:
         self._url, self._headers = b"", {}
         self._chunked = parser.get_http_version() == "1.1"
         request.keep_alive = self._chunked and parser.should_keep_alive()
-        if self._fed > MAX_HEAD and (
+        if self._fed + self._fed_before > MAX_HEAD and (
             len(request.url) + sum(len(k) + len(v) + 4 for k, v in headers.items()) > MAX_HEAD
         ):
             raise _head_too_large()
@@ -217,7 +222,7 @@ class Connection:
         assert request
         request.body = b"".join(self._parts)
         self._drop_upload()
-        self._fed = 0
+        self._fed, self._fed_before = 0, self._fed or self._fed_before
         if self.request is None and self._queue is None and not self.stream.backlog:
             self.request, self._serving = request, True
         else:
@@ -318,12 +323,13 @@ class Connection:
             self._chunk(b": keep-alive\n\n")
 
     def _chunk(self, data: bytes) -> None:
-        if self.stream.backlog > MAX_BACKLOG:
+        if (backlog := self.stream.backlog) > MAX_BACKLOG:
             self._host.scope.soon(self.stream.close)
             return
-        if not self.stream.backlog:
+        if not backlog:
             self.age = 0
         self.stream.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+        self._unread += self.stream.backlog - backlog  # To `tick`, only reading is a change.
 
     def _drop_upload(self) -> None:
         self._host.uploading -= self._size

@@ -121,7 +121,11 @@ class Endpoint(Actor):
                 refuse(connection, 404, cors, _NO_SESSION)
                 return
         address = self.origins.client_address(connection.address, headers)
-        visit = Visit(request, place, cors, principal, ticket, address, self.process.settings)
+        try:
+            visit = Visit(request, place, cors, principal, ticket, address, self.process.settings)
+        except RpcError as error:
+            refuse(connection, 431, cors, error)
+            return
         connection.memo = visit
         self._serve(connection, request, visit, trace)
 

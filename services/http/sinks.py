@@ -2,11 +2,14 @@
 
 from typing import Protocol
 
-from trunkline.actors.edge.exchange import Sink
+from trunkline.actors.edge.exchange import Exchange, Sink
 from trunkline.core import jsonrpc
 from trunkline.core.jsonrpc import RpcError
 from trunkline.services.http.connection import JSON, RETRY, Connection
 from trunkline.services.http.visit import Visit
+
+MAX_GATHERED = 256 * 2**20  # By all the batches of a front end.
+SMALL_RESPONSE = 4096  # Always has room, so that a failure keeps its true outcome.
 
 _MODERN_STATUS = {
     jsonrpc.METHOD_NOT_FOUND: 404,
@@ -67,15 +70,29 @@ class Response:
             connection.respond(202, self.headers)
 
 
+class Batches:
+    """What they hold while they wait for their last responses."""
+
+    def __init__(self, max_message: int) -> None:
+        self.limit, self.size = max_message, 0
+
+
 class Batch:
     """Gathers the responses to a 2025-03-26 batch into one array."""
 
-    def __init__(self, sink: Sink) -> None:
-        self._sink, self._waiting = sink, 1
+    def __init__(self, sink: Sink, batches: Batches) -> None:
+        self._sink, self._batches = sink, batches
+        self._waiting, self._size = 1, 0
         self._responses: list[bytes] = []
 
-    def expect(self) -> None:
+    def expect(self, exchange: Exchange | None = None) -> None:
         self._waiting += 1
+        if exchange:
+            exchange.sink = _InBatch(self, exchange)
+
+    def has_room(self, size: int) -> bool:
+        limit, gathered = self._batches.limit, self._batches.size
+        return self._size + size <= limit and gathered + size <= max(MAX_GATHERED, limit)
 
     def seal(self) -> bool:
         """Nothing more is expected. False if nothing was, in which case the sink is left alone."""
@@ -91,8 +108,32 @@ class Batch:
         self._waiting -= 1
         if data:
             self._responses.append(data)
+            self._size += len(data)
+            self._batches.size += len(data)
         if not self._waiting:
-            self._sink.finish(b"[%b]" % b",".join(self._responses) if self._responses else b"")
+            self._batches.size -= self._size
+            responses, self._responses = self._responses, []
+            self._sink.finish(b"[%b]" % b",".join(responses) if responses else b"")
+
+
+class _InBatch:
+    """Puts a failure in the place of a response that its batch has no room for."""
+
+    def __init__(self, batch: Batch, exchange: Exchange) -> None:
+        self._batch, self._exchange = batch, exchange
+
+    def send(self, data: bytes) -> bool:
+        return self._batch.send(data)
+
+    def finish(self, data: bytes, code: int = 0) -> None:
+        batch, exchange = self._batch, self._exchange
+        exchange.sink = batch  # Or the two would keep each other, and the params, alive.
+        if len(data) <= SMALL_RESPONSE or batch.has_room(len(data)):
+            batch.finish(data)
+        else:
+            stand_in = Exchange(exchange.client, exchange.id, exchange.method, {}, b"", batch)
+            reason = "The batch has no room for so large a response."
+            stand_in.fail("unknown", reason, exchange.request_id)
 
 
 class OnStream:

@@ -11,7 +11,7 @@ from trunkline.core import greeting, jsonrpc, revisions, screening
 from trunkline.core.jsonrpc import INVALID_REQUEST, RpcError
 from trunkline.core.revisions import MODERN
 from trunkline.services.http.connection import Connection, Request
-from trunkline.services.http.sinks import Batch, Response, refuse
+from trunkline.services.http.sinks import Batch, Batches, Response, refuse
 from trunkline.services.http.visit import Ticket, Tickets, Visit, new_session
 
 _TRACEPARENT = re.compile(rb"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -27,6 +27,7 @@ class Streamable:
     ) -> None:
         self.dispatcher, self._announcer = dispatcher, announcer
         self._tickets, self._on_ended = tickets, on_ended
+        self._batches = Batches(dispatcher.process.settings.max_message_size)
 
     def serve(
         self, connection: Connection, request: Request, visit: Visit, trace: bytes | None
@@ -117,7 +118,7 @@ class Streamable:
         items = jsonrpc.batch(body)
         if visit.client.caller.version != "2025-03-26" or visit.stated_version == MODERN:
             raise RpcError(INVALID_REQUEST, "Only revision 2025-03-26 has batches.")
-        batch = Batch(sink)
+        batch = Batch(sink, self._batches)
         for item in items:
             try:
                 exchange = self.read(item, visit, None, batch)
@@ -129,7 +130,7 @@ class Streamable:
                 batch.finish(jsonrpc.response(error.request_id, error.body(), True))
                 continue
             if exchange:
-                batch.expect()
+                batch.expect(exchange)
                 self.dispatcher.request(exchange)
         return batch.seal()
 

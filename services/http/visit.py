@@ -11,12 +11,14 @@ from werkzeug.http import parse_accept_header
 from trunkline.actors.edge.exchange import Client
 from trunkline.core import revisions, screening, tasks, wire
 from trunkline.core.claims import TOOL_TYPES
-from trunkline.core.jsonrpc import RpcError
+from trunkline.core.jsonrpc import INVALID_REQUEST, RpcError
 from trunkline.core.names import TARGET
 from trunkline.core.principal import Principal
 from trunkline.core.seal import seal, unseal
 from trunkline.core.settings import Settings
 from trunkline.services.http.connection import Request
+
+MAX_TYPES = 4096  # Bytes. The names take twenty times as much, on each connection.
 
 _UNSTATED_VERSION = "2025-03-26"
 
@@ -80,6 +82,7 @@ class Visit:
         address: str,
         settings: Settings,
     ) -> None:
+        """Raises RpcError if a header is too large."""
         headers = self.headers = request.headers
         self.method, self.url, self.place = request.method, request.url, place
         self.cors, self.ticket = cors, ticket
@@ -137,7 +140,9 @@ def _types(
     if settings.get_tool_types_from == "jwt_claims":
         claimed = principal.claims.get(TOOL_TYPES)
         return None if claimed is None else frozenset(claimed)
-    text = headers.get(TOOL_TYPES.encode(), b"").decode(errors="replace")
+    if len(header := headers.get(TOOL_TYPES.encode(), b"")) > MAX_TYPES:
+        raise RpcError(INVALID_REQUEST, f"The {TOOL_TYPES} header is over {MAX_TYPES >> 10} KiB.")
+    text = header.decode(errors="replace")
     # The plugin splits at spaces too, yet a name may hold them: both readings count.
     names = {name.strip() for name in (*text.split(","), *re.split(r"[, ]", text))} - {""}
     return frozenset(names) or None

@@ -32,7 +32,7 @@ class Explainer(Actor):
             action = msgspec.convert(action or {}, Action)
         except msgspec.ValidationError as error:
             raise QueryError(f"cannot explain that: {error}") from None
-        if cause := flaw(fields):
+        if cause := flaw(fields, 1):
             raise QueryError(f"the rules cannot read these fields: {cause}")
         catalogue = self._catalogue() if action.server or action.tool else None
         return explain(self._judge.rules, self.process.settings, kind, fields, action, catalogue)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import gevent
@@ -14,6 +15,7 @@ from trunkline.core.metrics import Sample
 from trunkline.core.rules.values import show
 from trunkline.core.settings.kinds import SettingError
 from trunkline.mesh.port import Peer
+from trunkline.net.slices import Slices
 from trunkline.services.rules.files import Sources, compile_rules, read_sources
 
 log = structlog.get_logger()
@@ -29,7 +31,8 @@ class Judge(Actor):
         self._problem = ""
         # Until the rules are compiled, questions are kept: a large file takes seconds.
         self._early: list[tuple[Peer, wire.Resolve]] | None = []
-        self.process.port.on(self.scope, wire.Resolve, self._resolve)
+        self._answering = Slices(self.scope)
+        self.process.port.on(self.scope, wire.Resolve, self._take)
         self.process.port.on(self.scope, wire.RulesChanged, self._follow)
         self.process.port.on_gone(self.scope, self._followers.discard)
         # Followers of an earlier judge are unknown to this one, so make them connect again.
@@ -46,7 +49,7 @@ class Judge(Actor):
         early, self._early = self._early or [], None
         self._announce()
         for peer, question in early:
-            self._resolve(peer, question)
+            self._take(peer, question)
 
     def reload(self) -> None:
         self._load()
@@ -95,10 +98,13 @@ class Judge(Actor):
         for peer in list(self._followers):
             self.process.port.drop(peer)
 
-    def _resolve(self, peer: Peer, question: wire.Resolve) -> None:
-        if self._early is not None:
+    def _take(self, peer: Peer, question: wire.Resolve) -> None:
+        if self._early is None:
+            self._answering.add(partial(self._resolve, peer, question))
+        else:
             self._early.append((peer, question))
-            return
+
+    def _resolve(self, peer: Peer, question: wire.Resolve) -> None:
         subject = question.subject
         grant = self.rules.resolve(subject)
         self._counts[subject.kind, "refused" if grant.refusal else "granted"] += 1

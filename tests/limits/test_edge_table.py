@@ -1,6 +1,7 @@
 """Limits of calls, front ends and the gate that are too large or too slow to reach in a tree."""
 
 import json
+import re
 import socket
 from functools import partial
 from types import SimpleNamespace
@@ -9,25 +10,29 @@ import mqtt5
 import msgspec
 import pytest
 
-from tests.core.test_late_answers import Edge, Server, asked, call
+from tests.core.test_late_answers import ASKABLE, Edge, Server, asked, call
 from tests.gate.peers import offer, online
 from tests.gate.test_packets import relay_for
 from trunkline.actors import owner
+from trunkline.actors.edge import vetting
+from trunkline.actors.edge.exchange import Client, Exchange
 from trunkline.cli.client import bridge, session
 from trunkline.cli.client.gateway import Address, Failed, Gateway
 from trunkline.core import builtin, intake, jsonrpc, revisions, screening, wire
+from trunkline.core.catalogue import Catalogue
 from trunkline.core.gate import packets
 from trunkline.core.gate.device import DeviceGuard
 from trunkline.core.gate.messages import Denied
-from trunkline.core.grant import Grant
+from trunkline.core.grant import EVERYTHING, Grant
 from trunkline.core.jsonrpc import encode, raw
 from trunkline.core.revisions import MODERN
 from trunkline.core.settings import Settings
+from trunkline.core.view import Outlook, Views
 from trunkline.net.mqtt.dialer import size_limit
 from trunkline.services.gate import admission, outbox
 from trunkline.services.gate import connection as relayed
 from trunkline.services.gate.gate import Gate
-from trunkline.services.http import connection, server
+from trunkline.services.http import connection, server, sinks
 
 KIB, MIB = 2**10, 2**20
 ONLINE = encode(online())
@@ -66,7 +71,7 @@ def clock(monkeypatch):
         clock.now += seconds
 
     time = SimpleNamespace(monotonic=lambda: clock.now, time=lambda: clock.now, sleep=sleep)
-    for module in owner, session, relayed, outbox:
+    for module in owner, session, relayed, outbox, vetting:
         monkeypatch.setattr(module, "time", time)
     return clock
 
@@ -144,11 +149,65 @@ def test_a_request_has_a_second_more_for_each_64_kib(front_end, body, seconds):
     assert client.stream.written.startswith(b"HTTP/1.1 408")
 
 
-def test_an_idle_connection_is_closed(front_end):
+@pytest.mark.parametrize(("memo", "seconds"), [("an admitted caller", 120), (None, 30)])
+def test_an_idle_connection_is_closed(front_end, memo, seconds):
     client = connect(front_end)
-    client.memo = "an admitted caller"
+    client.memo = memo
     client.respond(200)
-    assert seconds_until(lambda: client.stream.closed, client) == 121
+    assert seconds_until(lambda: client.stream.closed, client) == seconds + 1
+
+
+@pytest.mark.parametrize(("count", "refused"), [(256, False), (257, True)])
+def test_the_number_of_headers_is_bounded(front_end, count, refused):
+    headers = b"".join(b"h%d: 1\r\n" % number for number in range(count))
+    client = connect(front_end, b"GET / HTTP/1.1\r\n%b\r\n" % headers)
+    assert client.stream.written.startswith(b"HTTP/1.1 431") is refused
+
+
+def test_a_head_is_bounded_though_it_began_behind_other_requests(front_end):
+    front_end.handle = lambda client, _: client.respond(200)
+    sent = b"GET / HTTP/1.1\r\n\r\n" * 2 + b"GET / HTTP/1.1\r\nx: %b\r\n\r\n" % (b"y" * 100_000)
+    client = connect(front_end, sent[:50_000])
+    client._feed(sent[50_000:])
+    assert re.findall(rb"HTTP/1.1 (\d+)", client.stream.written) == [b"200", b"200", b"431"]
+
+
+@pytest.mark.parametrize(("read", "closed"), [(0, True), (1, False)])
+def test_new_events_do_not_count_as_reading(front_end, read, closed):
+    client = connect(front_end)
+    client.start_events(b"")
+    client.stream.stuck = True
+    for _ in range(70):
+        client.event(b"news")
+        client.stream.backlog -= read
+        client.tick()
+    assert client.stream.closed is closed
+
+
+def test_what_all_batches_gather_is_bounded_and_given_back(monkeypatch):
+    def batch():
+        made = sinks.Batch(SimpleNamespace(finish=answers.append), batches)
+        client = Client(None, wire.Caller(), "")
+        large, slow = (Exchange(client, id, "x", {}, b"", made) for id in (b"1", b"2"))
+        made.expect(large)
+        made.expect(slow)
+        made.seal()
+        large.reply({"a": raw("x" * 6000)})
+        return slow
+
+    monkeypatch.setattr(sinks, "MAX_GATHERED", 15_000)
+    batches, answers = sinks.Batches(10_000), []
+    for slow in batch(), batch(), batch():
+        slow.reply({})
+    assert [b"unknown" in answer for answer in answers] == [False, False, True]
+    assert batches.size == 0
+
+
+def test_views_for_callers_who_say_much_are_not_kept_in_great_numbers():
+    views = Views(Catalogue(Settings()), Settings())
+    for number in range(500):
+        views.get(Outlook(EVERYTHING, None, None, str(number).ljust(60 * KIB)))
+    assert len(views._views) < 70
 
 
 def test_a_client_that_reads_nothing_for_a_minute_is_closed(front_end):
@@ -239,6 +298,25 @@ def test_a_person_has_ten_minutes_to_answer(version):
     assert ["error" in message for message in valve.sent if message.get("id") == "q"] == [True]
 
 
+@pytest.mark.parametrize(("seconds", "runs"), [(600, True), (601, False)])
+def test_a_confirmation_after_ten_minutes_is_asked_for_again(clock, seconds, runs):
+    def vet(**params):
+        client = Client(None, wire.Caller("ann", "", MODERN, ASKABLE), "")
+        fields = jsonrpc.decode_fields(encode(params))
+        exchange = Exchange(client, b"1", "tools/call", fields, b"", sink)
+        confirmer.vet(exchange, lambda: results.append("ran"))
+
+    results = []
+    sink = SimpleNamespace(finish=lambda data, _: results.append(json.loads(data)["result"]))
+    process = SimpleNamespace(home=SimpleNamespace(key=str.encode))
+    confirmer = vetting.Confirmer(process, SimpleNamespace(record=nothing))
+    vet()
+    clock.now += seconds
+    answers = {key: {"action": "accept"} for key in results[0]["inputRequests"]}
+    vet(requestState=results[0]["requestState"], inputResponses=answers)
+    assert results[1] == "ran" if runs else results[1]["resultType"] == "input_required"
+
+
 def test_stdio_refuses_a_request_too_many():
     stdio, served, replies = bridge.Bridge(None, 0), [], []
     stdio._threads = SimpleNamespace(submit=lambda _, request: served.append(request))
@@ -262,6 +340,16 @@ def test_stdio_restores_a_thousand_subscriptions():
     uris = []
     restored(1001, lambda uri: uris.append(uri) or True)
     assert uris == [f"x:{number}" for number in range(1000)]
+
+
+@pytest.mark.parametrize("place", [0, 1000])
+def test_stdio_restores_a_log_level_besides(place):
+    kept = session.Session(None, b"", nothing)
+    requests = [("resources/subscribe", {"uri": raw(f"x:{n}")}) for n in range(1000)]
+    requests.insert(place, ("logging/setLevel", {"level": raw("info")}))
+    for request in requests:
+        kept.note(*request)
+    assert len(kept._standing) == 1001
 
 
 def test_stdio_gives_up_restoring_after_two_minutes(clock):
@@ -376,6 +464,12 @@ def test_mcp_meta_may_have_32_levels(gate):
 def test_any_other_mcp_meta_is_refused_with_the_reason(gate, meta):
     leg = knock(gate, **{"MCP-META": meta})
     assert leg.reason == 0x80 and b"MCP-META must be a JSON object" in leg.last_words
+
+
+@pytest.mark.parametrize(("count", "refused"), [(4095, False), (4096, True)])
+def test_the_values_of_mcp_meta_are_bounded(gate, count, refused):
+    leg = knock(gate, **{"MCP-META": json.dumps({"a": [0] * count})})
+    assert (b"MCP-META has over 4096 values" in getattr(leg, "last_words", b"")) is refused
 
 
 def test_a_client_id_is_bounded(gate):

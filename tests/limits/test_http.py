@@ -102,3 +102,19 @@ def test_repeated_trailers_are_not_gathered(tree, ann):
     trailers = b"a:%b\r\n%b" % (b"v" * 4 * MIB, b"a:b\r\n" * 100_000)
     with send(tree, b"%b%x\r\n%b\r\n0\r\n%b\r\n" % (head, len(ping), ping, trailers)) as link:
         assert response(link).status == 200
+
+
+def test_a_batch_s_responses_are_no_larger_together_than_one_message(tree):
+    (old := Caller(tree, version="2025-03-26", user="ann")).initialize()
+    calls = [tool_call("raw__big", size=6 * MIB) | {"id": number} for number in range(3)]
+    replies = json.loads(old.http("POST", [*calls, tool_call("raw__echo") | {"id": 3}]).body)
+    assert sorted(reply["id"] for reply in replies) == [0, 1, 2, 3]
+    (failed,) = [reply for reply in replies if reply["result"].get("isError")]
+    assert failed["id"] < 3 and failed["result"]["_meta"]["trunkline/outcome"] == "unknown"
+
+
+@pytest.mark.parametrize(("size", "status"), [(4096, 200), (4097, 431)])
+def test_the_tool_types_header_is_bounded(tree, ann, size, status):
+    ann.headers["tool-types"] = "raw,".ljust(size, "x")
+    with send(tree, request(ann, tool_call("raw__echo"))) as link, response(link) as reply:
+        assert reply.status == status

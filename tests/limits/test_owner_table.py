@@ -187,6 +187,17 @@ def test_only_so_many_unseen_targets_are_looked_up_at_once(process):
     assert fleet.session_for(replace(call(LEGACY), target="extra"))
 
 
+@pytest.mark.parametrize(("present", "tried"), [(1, True), (2, False)])
+def test_a_device_that_is_back_without_a_word_needs_room_too(process, present, tried):
+    process.settings, key = Settings(max_devices=2), ("d", "t")
+    fleet, waiting = Fleet(process, MagicMock()), MagicMock(record=None, closed=False, key=key)
+    fleet.roster = SimpleNamespace(records=dict.fromkeys(range(present)))
+    fleet.link, fleet._saved = MagicMock(), set()
+    fleet._sessions, fleet._unannounced = {key: waiting}, {key: "its record"}
+    fleet.on_looked_up(key)
+    assert (waiting.begin.called, waiting.abort.called) == (tried, not tried)
+
+
 class Hosted(hosted.HostedServer):
     """With no broker. Each request is answered as soon as it is dispatched."""
 

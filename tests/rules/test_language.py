@@ -165,7 +165,7 @@ def test_refused_with_the_column(text, message):
 
 
 def test_a_pattern_that_would_spin_a_backtracking_engine_ends():
-    assert not holds("regex_match(a, '^(a+)+$')", {"a": "a" * 50_000 + "b"})
+    assert not holds("regex_match(a, '^(a+)+$')", {"a": "a" * 4000 + "b"})
 
 
 def test_text_cannot_be_blown_up():

@@ -1,6 +1,7 @@
 """The limits of rules and tokens, each at its value and just past it, with no process."""
 
 import io
+import itertools
 import json
 import time
 import urllib.request
@@ -8,11 +9,11 @@ from functools import partial
 from types import SimpleNamespace
 
 import gevent
-import jwt
 import msgspec
 import pytest
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
+from tests.harness import signed
 from tests.rules.parts import SECRET
 from tests.rules.test_claims import JWKS, assemble, jwk, key_set
 from trunkline.actors import jwks
@@ -24,10 +25,11 @@ from trunkline.core.grant import Grant, Subject
 from trunkline.core.principal import Principal
 from trunkline.core.rules.conditions import Condition
 from trunkline.core.rules.reader import BadFile, read_rules
-from trunkline.core.rules.values import BadRule
+from trunkline.core.rules.values import BadRule, Unevaluable
 from trunkline.core.settings import Settings
 from trunkline.core.settings.access import HTTP_RULES, RuleFile
 from trunkline.core.settings.kinds import SettingError
+from trunkline.core.signatures import UNKNOWN_KEY, signed_claims
 from trunkline.services.http.auth import Authenticator
 from trunkline.services.rules.files import load_rules
 
@@ -69,6 +71,13 @@ def test_the_size_of_a_compiled_pattern():
     assert Condition("select * where regex_match(a, '^(a{100}){10}$')").holds({"a": "a" * 1000})
     with pytest.raises(BadRule, match="too large"):  # The engine's own limit would allow this.
         Condition("select * where regex_match(a, '^(a{100}){1000}$')")
+
+
+def test_the_length_of_a_text_that_a_condition_reads():
+    condition = Condition("select * where 's' IN split(mcp_meta.a, ',')")
+    assert condition.holds({"mcp_meta": {"a": "s".ljust(4096, ","), "b": "x" * 60_000}})
+    with pytest.raises(Unevaluable, match=r"mcp_meta\.a is over 4096 characters"):
+        condition.holds({"mcp_meta": {"a": "s".ljust(4097, ",")}})
 
 
 @pytest.mark.parametrize("field", ITEMS)
@@ -132,7 +141,7 @@ def sized(size):
     ("most", "past", "cause"),
     [
         (sized(128 * 2**10), sized(128 * 2**10 + 1), "larger than 128 KiB"),
-        (nested(31), nested(32), "nested more than 32 deep"),
+        ({"claims": nested(31)}, {"claims": nested(32)}, "nested more than 32 deep"),
         ({"a": 2**64 - 1}, {"a": 2**64}, "too large"),
         ({"a": -(2**63)}, {"a": -(2**63) - 1}, "too large"),
     ],
@@ -223,7 +232,7 @@ def issuer(monkeypatch):
 
 
 def issued(key_id):
-    return jwt.encode({"aud": "api", "exp": time.time() + 600}, KEY, "EdDSA", {"kid": key_id})
+    return signed({"aud": "api", "exp": time.time() + 600}, KEY, "EdDSA", {"kid": key_id})
 
 
 def answer(front, token):
@@ -257,6 +266,28 @@ def test_the_time_to_fetch_a_key_set(start, issuer, monkeypatch):
 def test_keys_after_the_hundredth_are_ignored():
     keys = key_set(*(jwk(KEY, "EdDSA", kid=str(n)) for n in range(101)))
     assert [key.id for key in keys] == [str(n) for n in range(100)]
+
+
+@pytest.mark.parametrize(("others", "found"), [(3, {}), (4, UNKNOWN_KEY)])
+def test_a_token_that_names_no_key_is_tried_with_four(others, found):
+    wrong = [jwk(ed25519.Ed25519PrivateKey.generate(), "EdDSA", kid="other")] * others
+    keys = key_set(*wrong, jwk(KEY, "EdDSA", kid="right"))
+    assert signed_claims(signed({}, KEY, "EdDSA"), keys, by_secret=False) == found
+    assert signed_claims(signed({}, KEY, "EdDSA", {"kid": "right"}), keys, by_secret=False) == {}
+
+
+def test_the_loop_turns_between_the_tokens_that_have_waited(start, issuer, monkeypatch):
+    clock = SimpleNamespace(monotonic=partial(next, itertools.count(0, 0.002)))
+    monkeypatch.setattr("trunkline.net.slices.time", clock)
+    _, tokens = front_end(start, **JWKS)
+    verdicts, seen = [], set()
+    for _ in range(100):
+        tokens.verify(issued("unknown"), "http", verdicts.append)
+    with gevent.Timeout(30):
+        while len(verdicts) < 100:
+            gevent.sleep(1e-9)
+            seen.add(len(verdicts))
+    assert set(verdicts) == {UNKNOWN_KEY} and seen - {0, 100}
 
 
 def test_a_thousand_tokens_wait_for_the_next_fetch(start, issuer):

@@ -12,6 +12,7 @@ from trunkline.core.claims import Claims, Rejected
 
 MAX_TOKEN = 16 * 2**10
 MAX_KEYS = 100
+MAX_TRIED = 4  # For one token, which may name no key. Each try reads it again.
 SHORTEST_RSA_KEY = 2048
 
 # A key's kind fixes its algorithms, so a token cannot pass a public key off as a secret.
@@ -64,14 +65,14 @@ def signed_claims(token: str, keys: Sequence[Key], *, by_secret: bool) -> Claims
         return Rejected(f"the token is longer than {MAX_TOKEN} characters")
     try:
         header = jwt.get_unverified_header(token)
-        algorithm, key_id = header.get("alg"), header.get("kid")
+        algorithm, key_id = header.get("alg", ""), header.get("kid")
         if not any(algorithm in family for family in ([_HMAC] if by_secret else _PUBLIC.values())):
             return Rejected("the token's algorithm is not accepted")
-        for key in keys:
-            if algorithm in key.algorithms and (key_id == key.id or None in (key_id, key.id)):
-                with suppress(jwt.InvalidSignatureError):
-                    payload = jwt.PyJWS().decode(token, jwt.Key.load(key.material, algorithm))
-                    return msgspec.json.decode(payload, type=Claims)
+        named = [key for key in keys if key_id == key.id or None in (key_id, key.id)]
+        for key in [key for key in named if algorithm in key.algorithms][:MAX_TRIED]:
+            with suppress(jwt.InvalidSignatureError):
+                payload = jwt.PyJWS().decode(token, jwt.Key.load(key.material, algorithm))
+                return msgspec.json.decode(payload, type=Claims)
     except (jwt.PyJWTError, *jsonrpc.BAD_JSON):
         return _MALFORMED
     return Rejected("the token's signature is wrong") if by_secret else UNKNOWN_KEY

@@ -14,7 +14,7 @@ from trunkline.core.roles import Role
 from trunkline.core.settings import Settings
 
 NOTHING_YET = Offer(Listing())
-MAX_VIEWS = 4096
+MAX_VIEWS = 4096  # One for which the caller said much counts as several.
 
 _age = attrgetter("announced", "id")
 
@@ -136,11 +136,13 @@ class Views:
     def __init__(self, catalogue: Catalogue, settings: Settings) -> None:
         self.catalogue, self._settings = catalogue, settings
         self._views: dict[Outlook, View] = {}
-        self._version = catalogue.version
+        self._version, self._weight = catalogue.version, 0
 
     def get(self, outlook: Outlook) -> View:
-        if self._version != self.catalogue.version or len(self._views) > MAX_VIEWS:
-            self._views, self._version = {}, self.catalogue.version
+        if self._version != self.catalogue.version or self._weight > MAX_VIEWS:
+            self._views, self._version, self._weight = {}, self.catalogue.version, 0
         if outlook not in self._views:
+            said = len(outlook.server or "") + len(outlook.target or "")
+            self._weight += 1 + said // 1024 + len(outlook.types or ()) // 8
             self._views[outlook] = View(self.catalogue, self._settings, outlook)
         return self._views[outlook]

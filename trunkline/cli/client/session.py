@@ -15,6 +15,8 @@ RESTORE_TIME = 120.0  # After a restart, hosted servers and devices take a while
 MAX_SUBSCRIPTIONS = 1000
 KINDS = ("tools", "prompts", "resources")
 
+_LEVEL = "logging/setLevel", ""
+
 
 def pauses() -> Iterator[float]:
     pause = FIRST_PAUSE
@@ -67,9 +69,10 @@ class Session:
     def note(self, method: str, params: Fields) -> None:
         """A request has succeeded."""
         key = method, field(params, "uri", str) or ""
+        subscribed = len(self._standing) - (_LEVEL in self._standing)
         if method == "resources/unsubscribe":
             self._standing.pop(("resources/subscribe", key[1]), None)
-        elif key in self._standing or len(self._standing) < MAX_SUBSCRIPTIONS:
+        elif key in self._standing or key == _LEVEL or subscribed < MAX_SUBSCRIPTIONS:
             self._standing[key] = jsonrpc.request(b'"restore"', method, jsonrpc.encode(params))
 
     def listen(self, greeting: Fields, missed: bool) -> None:

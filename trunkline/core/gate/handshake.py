@@ -10,6 +10,7 @@ from trunkline.core.gate.packets import Properties, Publish, Reader, Reason, Ref
 
 META = "MCP-META"
 MAX_META_DEPTH = 32
+MAX_META_VALUES = 4096  # They are kept, decoded, for as long as the connection.
 GROWTH = 2048  # Room for what the gate adds to a message: properties, and a longer name.
 
 _USERNAME, _PASSWORD, _WILL_RETAIN, _WILL_QOS, _WILL, _CLEAN = 0x80, 0x40, 0x20, 0x18, 0x04, 0x02
@@ -102,6 +103,8 @@ class Connect(Struct, gc=False):
 
 def _read_meta(encoded: str) -> dict[str, Any]:
     """A rule may exclude by `mcp_meta`, so one that cannot be read must not count as absent."""
+    if sum(map(encoded.count, ",[{")) > MAX_META_VALUES:
+        raise Refusal(Reason.UNSPECIFIED, f"{META} has over {MAX_META_VALUES} values")
     try:
         meta = jsonrpc.decode(encoded)
     except jsonrpc.BAD_JSON:

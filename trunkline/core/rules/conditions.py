@@ -23,6 +23,7 @@ from trunkline.core.rules.values import (
 
 MAX_DEPTH = 40
 MAX_TERMS = 10_000  # With each use of an alias counted in full.
+MAX_TEXT = 4096  # Of a value. Every rule that reads it works on it again.
 
 _CONSTANTS = ("string", "number", "true", "false")
 _TESTS = ("either", "both", "negate", "compare", "within", "outside")
@@ -202,8 +203,15 @@ class Condition:
             self._spend(node, *self._aliases[root][1:])
         steps = tuple(int(token) if token.type == "INDEX" else _text(token) for token in tokens)
         read = self.path(str(root), steps)
-        self.reads[self.text[node.meta.start_pos : node.meta.end_pos].strip("() ")] = read
-        return read
+        written = self.text[node.meta.start_pos : node.meta.end_pos].strip("() ")
+        self.reads[written] = read
+
+        def bounded(fields: Fields) -> Any:
+            if type(value := read(fields)) is str and len(value) > MAX_TEXT:
+                raise Unevaluable(f"{written} is over {MAX_TEXT} characters")
+            return value
+
+        return bounded
 
     def _call(self, node: Node, token: str, *parts: Node) -> Evaluate:
         name = token.lower()

@@ -67,15 +67,15 @@ def show(value: Any) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
-def flaw(value: Any) -> str:
-    """Why decoded JSON cannot be shown to the rules; empty if it can."""
-    level = [value]
-    for _ in range(MAX_FIELDS_DEPTH):
+def flaw(value: Any, wrapping: int = 0) -> str:
+    """Why decoded JSON, in so many levels of our own, cannot be shown to the rules; or empty."""
+    level = [[value]]
+    for _ in range(MAX_FIELDS_DEPTH + wrapping + 1):
         level = [
-            child
-            for item in level
-            if isinstance(item, dict | list)
-            for child in (item.values() if isinstance(item, dict) else item)
+            list(child.values()) if isinstance(child, dict) else child
+            for children in level
+            for child in children
+            if isinstance(child, dict | list)
         ]
         if not level:
             break
