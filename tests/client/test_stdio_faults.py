@@ -1,10 +1,13 @@
 """`trunkline stdio` over a link that breaks: each outcome is true, and no call is sent twice."""
 
 import json
+import os
+import signal
 import socket
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -122,6 +125,17 @@ def test_bad_lines_batches_and_the_end_of_input(server):
         client.write(call % 3)
         client.process.stdin.close()
         assert client.next() == {"jsonrpc": "2.0", "id": 3, "result": {"content": []}}
+        assert client.process.wait(30) == 0
+
+
+def test_a_signal_ends_it_whichever_thread_takes_it():
+    with Stdio("--url", f"http://127.0.0.1:{free_port()}", "--wait", 0) as client:
+        client.open()
+        client.ask(1, "tools/list")
+        pid = client.process.pid
+        others = [int(task.name) for task in Path(f"/proc/{pid}/task").glob("*")]
+        time.sleep(0.2)  # For it to be waiting on its input again.
+        os.kill(max(set(others) - {pid}, default=pid), signal.SIGTERM)  # Linux prefers that one.
         assert client.process.wait(30) == 0
 
 

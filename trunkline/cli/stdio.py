@@ -1,7 +1,9 @@
 """`trunkline stdio`"""
 
 import os
+import select
 import signal
+from collections.abc import Iterator
 from contextlib import suppress
 
 import click
@@ -41,7 +43,7 @@ def command(access: Access, wait: float) -> None:
     bridge, lines = Bridge(gateway, wait), Lines(MAX_MESSAGE)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        while chunk := os.read(0, READ_SIZE):
+        for chunk in _input():
             for line in lines.feed(chunk):
                 bridge.take(line)
         bridge.take(lines.feed(b"\n")[0])
@@ -49,3 +51,15 @@ def command(access: Access, wait: float) -> None:
     with suppress(KeyboardInterrupt):
         bridge.close()
     os._exit(0)  # Threads may be waiting on streams.
+
+
+def _input() -> Iterator[bytes]:
+    """A bare read would sleep through a signal that came just before it, or to another thread."""
+    signalled, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer)
+    while True:
+        if 0 in select.select([0, signalled], [], [])[0]:  # Else the handler is about to raise.
+            if not (chunk := os.read(0, READ_SIZE)):
+                return
+            yield chunk
