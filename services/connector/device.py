@@ -243,7 +243,9 @@ class DeviceSession(Session):
         others = [
             method
             for method in revisions.LISTS
-            if method != TOOLS and quirks.BASIC.accepts(method, self.capabilities)
+            if method != TOOLS
+            and quirks.BASIC.accepts(method, self.capabilities)  # Whether it has declared it.
+            and self.dialect.accepts(method, self.capabilities)
         ]
         Survey(self, partial(self._on_others, source), others, MAX_DEVICE_BYTES, source.size)
         self.flush()

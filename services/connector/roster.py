@@ -11,6 +11,7 @@ from trunkline.core import quirks
 from trunkline.core.catalogue import Catalogue, device_key
 from trunkline.core.entries import Device, Entry
 from trunkline.core.presence import Presence
+from trunkline.core.session.survey import TOOLS
 from trunkline.core.weight import Heavy
 from trunkline.net.aside import Aside
 from trunkline.services.connector.inspections import Inspections
@@ -78,7 +79,7 @@ class Roster:
         stock = heavy = None
         if not said.tools or said.tools != record.tools:
             self.inspections.abandon(record)
-            record.tools, source = b"", Source((("tools/list", said.tools),))
+            record.tools, source = b"", Source(((TOOLS, said.tools),))
             try:
                 stock = self.listings.take(source) if said.tools else None
             except Heavy:

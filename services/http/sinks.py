@@ -92,7 +92,8 @@ class Batch:
 
     def has_room(self, size: int) -> bool:
         limit, gathered = self._batches.limit, self._batches.size
-        return self._size + size <= limit and gathered + size <= max(MAX_GATHERED, limit)
+        fits = not self._size or self._size + size <= limit  # Our own lists may be larger.
+        return fits and gathered + size <= max(MAX_GATHERED, limit)
 
     def seal(self) -> bool:
         """Nothing more is expected. False if nothing was, in which case the sink is left alone."""

@@ -92,3 +92,4 @@ def test_its_resources_can_be_found_and_read(tree):
         )
         uri = found["uriTemplate"].replace("{device}", board.id)
         assert client.result("resources/read", {"uri": uri})["contents"][0]["text"] == "A"
+        assert "incomplete" not in json.dumps(tree.status()["connector"])

@@ -24,6 +24,7 @@ from trunkline.core.claims import Verified, http_subject
 from trunkline.core.grant import Grant, Subject
 from trunkline.core.principal import Principal
 from trunkline.core.rules.conditions import Condition
+from trunkline.core.rules.engine import Block
 from trunkline.core.rules.reader import BadFile, read_rules
 from trunkline.core.rules.values import BadRule, Unevaluable
 from trunkline.core.settings import Settings
@@ -73,11 +74,22 @@ def test_the_size_of_a_compiled_pattern():
         Condition("select * where regex_match(a, '^(a{100}){1000}$')")
 
 
-def test_the_length_of_a_text_that_a_condition_reads():
-    condition = Condition("select * where 's' IN split(mcp_meta.a, ',')")
-    assert condition.holds({"mcp_meta": {"a": "s".ljust(4096, ","), "b": "x" * 60_000}})
-    with pytest.raises(Unevaluable, match=r"mcp_meta\.a is over 4096 characters"):
-        condition.holds({"mcp_meta": {"a": "s".ljust(4097, ",")}})
+@pytest.mark.parametrize(
+    "where", ["'s' IN split(m.a, '/')", "m.a =~ 's/#'", "lower(map_get('a', m)) != ''"]
+)
+def test_the_length_of_a_text_that_a_condition_works_on(where):
+    most, past = ({"m": {"a": "s/".ljust(size, "x")}} for size in (4096, 4097))
+    condition = Condition(f"select * where {where}")
+    assert condition.holds(most)
+    with pytest.raises(Unevaluable, match="takes at most 4096 characters"):
+        condition.holds(past)
+    assert not Condition(f"select * where strlen(m.a) <= 4096 and {where}").holds(past)
+    assert not Condition("select * where is_str(m.a) and m.a = 's'").holds(past)
+
+
+def test_a_long_text_is_an_error_even_for_a_rule_that_its_start_rules_out():
+    block = Block(HTTP_RULES, None, [read_rule(condition="select * where a =~ 's/#'")])
+    assert block.find({"a": "x" * 4097}).result == "error"
 
 
 @pytest.mark.parametrize("field", ITEMS)

@@ -59,7 +59,9 @@ def _input() -> Iterator[bytes]:
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer)
     while True:
-        if 0 in select.select([0, signalled], [], [])[0]:  # Else the handler is about to raise.
-            if not (chunk := os.read(0, READ_SIZE)):
-                return
+        if signalled in select.select([0, signalled], [], [])[0]:
+            os.read(signalled, READ_SIZE)  # The handler runs by itself, now that we are awake.
+        elif chunk := os.read(0, READ_SIZE):
             yield chunk
+        else:
+            return

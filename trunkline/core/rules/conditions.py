@@ -17,13 +17,13 @@ from trunkline.core.rules.values import (
     Fields,
     Steps,
     Unevaluable,
+    check_length,
     getter,
     show,
 )
 
 MAX_DEPTH = 40
 MAX_TERMS = 10_000  # With each use of an alias counted in full.
-MAX_TEXT = 4096  # Of a value. Every rule that reads it works on it again.
 
 _CONSTANTS = ("string", "number", "true", "false")
 _TESTS = ("either", "both", "negate", "compare", "within", "outside")
@@ -203,15 +203,8 @@ class Condition:
             self._spend(node, *self._aliases[root][1:])
         steps = tuple(int(token) if token.type == "INDEX" else _text(token) for token in tokens)
         read = self.path(str(root), steps)
-        written = self.text[node.meta.start_pos : node.meta.end_pos].strip("() ")
-        self.reads[written] = read
-
-        def bounded(fields: Fields) -> Any:
-            if type(value := read(fields)) is str and len(value) > MAX_TEXT:
-                raise Unevaluable(f"{written} is over {MAX_TEXT} characters")
-            return value
-
-        return bounded
+        self.reads[self.text[node.meta.start_pos : node.meta.end_pos].strip("() ")] = read
+        return read
 
     def _call(self, node: Node, token: str, *parts: Node) -> Evaluate:
         name = token.lower()
@@ -236,6 +229,8 @@ class Condition:
                     values.append(value := argument(fields))
                     if type(value) is not kind and kind is not object:
                         raise TypeError
+                    if kind is str and apply is not len:
+                        check_length(name, value)
                 return apply(*values)
             except (TypeError, ValueError):
                 shown = ", ".join(show(argument(fields)) for argument, _ in arguments)

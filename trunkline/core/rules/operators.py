@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from trunkline.core.rules.values import MISSING, Unevaluable, show
+from trunkline.core.rules.values import MISSING, Unevaluable, check_length, show
 from trunkline.core.topics import matches
 
 Binary = Callable[[Any, Any], Any]
@@ -14,6 +14,12 @@ Binary = Callable[[Any, Any], Any]
 NUMBERS = (int, float)  # Compare with `type(x) in`: to isinstance, a bool is an int.
 _LARGEST = 2**64
 _NUMERAL = re.compile(r"[+-]?[0-9]{1,20}(\.[0-9]+([eE][+-]?[0-9]{1,2})?)?")
+
+
+def _fits(name: str, pattern: str) -> bool:
+    check_length("=~", max(name, pattern, key=len))
+    return matches(pattern, name)
+
 
 COMPARISONS: dict[str, Binary] = {
     "=": operator.eq,
@@ -23,7 +29,7 @@ COMPARISONS: dict[str, Binary] = {
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
-    "=~": lambda name, pattern: matches(pattern, name),
+    "=~": _fits,
 }
 
 

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from trunkline.core.rules.values import MISSING, Evaluate, Fields, Unevaluable
+from trunkline.core.rules.values import MAX_TEXT, MISSING, Evaluate, Fields, Unevaluable
 
 
 class Clue(NamedTuple):
-    """A test that is false, without error, if a value is text and is none of `texts`."""
+    """A test that is false, without error, if a value is short text and is none of `texts`."""
 
     expression: Hashable  # Equal for all the clues that read the same value.
     read: Evaluate
@@ -44,7 +44,7 @@ class Sieve:
                 value = read(fields)
             except Unevaluable:
                 value = None  # The rule that gets that far says why.
-            if type(value) is str:
+            if type(value) is str and len(value) <= MAX_TEXT:
                 found.update(by_text.get(value[:length], ()))
             elif value is not MISSING or length is not None:
                 found.update(every)

@@ -9,6 +9,7 @@ import msgspec
 
 MAX_FIELDS_DEPTH = 32
 MAX_FIELDS_SIZE = 128 * 2**10
+MAX_TEXT = 4096
 
 Fields = dict[str, Any]
 Evaluate = Callable[[Fields], Any]
@@ -65,6 +66,12 @@ def show(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
     text = text if text.isprintable() else json.dumps(value)
     return text if len(text) <= 80 else text[:77] + "..."
+
+
+def check_length(operation: str, text: str) -> None:
+    """Each of thousands of rules may work on the same text again."""
+    if len(text) > MAX_TEXT:
+        raise Unevaluable(f"{operation} takes at most {MAX_TEXT} characters, not {show(text)}")
 
 
 def flaw(value: Any, wrapping: int = 0) -> str:
