@@ -69,8 +69,10 @@ class Feed:
         self._tell_names(peer, follow.exports_only)
 
     def _tell_names(self, peer: Peer, exports_only: bool) -> None:
-        if self._names is not None:
-            peer.send(wire.Sources(sorted(self.exported) if exports_only else self._names))
+        if exports_only:  # At once, or that node could drop the sources that it has just been sent.
+            peer.send(wire.Sources(sorted(self.exported)))
+        elif self._names is not None:
+            peer.send(wire.Sources(self._names))
 
     def _flush(self) -> None:
         pending, self._pending = self._pending, {}
